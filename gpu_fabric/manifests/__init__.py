@@ -1,0 +1,1 @@
+"""Declarations turned into Kubernetes objects, by pure functions."""

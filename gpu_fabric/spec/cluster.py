@@ -1,0 +1,85 @@
+"""A cluster: the one installation of gpu-fabric, and the pools declared with it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gpu_fabric.spec import names
+from gpu_fabric.spec.model import Model, fold
+from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.problems import Problem
+from gpu_fabric.spec.values import Image, Namespace, ObjectName, WholeNumber
+
+
+class Placement(Model):
+    """Where a declaration's pods run, how their images are pulled, and how `pulumi up` waits for them."""
+
+    namespace: Namespace = names.DEFAULT_NAMESPACE
+    """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
+    image_pull_secrets: tuple[ObjectName, ...] = Field(default=(), max_length=16)
+    """Names of image pull Secrets in that namespace."""
+    image_pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"
+    """When the kubelet pulls the images."""
+    wait: Literal["ready", "accepted"] = "ready"
+    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    timeout_seconds: WholeNumber = Field(default=1800, ge=10, le=86_400)
+    """How long `pulumi up` and `pulumi destroy` wait for each object."""
+
+
+class KubeVirtSettings(Model):
+    """KubeVirt's own configuration."""
+
+    manage: bool = True
+    """Merge the pools' resource names and feature gates into the KubeVirt resource."""
+
+
+class Installation(Placement):
+    """The controller and the agents."""
+
+    image: Image
+    """The gpu-fabric image that the controller and the agents run."""
+    kubevirt: KubeVirtSettings = Field(default_factory=KubeVirtSettings)
+    """KubeVirt's own configuration."""
+
+    def problems(self) -> Iterator[Problem]:
+        if self.namespace == "default" or self.namespace.startswith("kube-"):
+            fix = (
+                f"belongs to Kubernetes, and a destroy deletes the namespace; use one such as {names.DEFAULT_NAMESPACE}"
+            )
+            yield Problem(("namespace",), fix, self.namespace)
+
+
+class ClusterSpec(Installation):
+    """The arguments of GpuPassthroughCluster, and the content of a cluster file."""
+
+    pools: tuple[PoolSpec, ...] = Field(default=(), max_length=256)
+    """The pools. More can be added from other stacks."""
+
+    @classmethod
+    def problems_in_raw(cls, data: Mapping[str, Any]) -> Iterator[Problem]:
+        pools = data.get("pools")
+        first_index: dict[str, int] = {}
+        for index, pool in enumerate(pools if isinstance(pools, list | tuple) else ()):
+            name = _raw_name(pool)
+            if name is not None and first_index.setdefault(name, index) != index:
+                fix = f"is also the name of pools[{first_index[name]}]; give each pool its own name"
+                yield Problem(("pools", index, "name"), fix, name)
+
+    def warnings(self) -> Iterator[Problem]:
+        """What is allowed but may surprise."""
+        for index, pool in enumerate(self.pools):
+            yield from (warning.under("pools", index) for warning in pool.warnings())
+            for other in self.pools[:index]:
+                ours, theirs = pool.node_selector.items(), other.node_selector.items()
+                if ours <= theirs or theirs <= ours:
+                    advice = f"overlaps the selector of pool {other.name}; the older pool keeps a node that both select"
+                    yield Problem(("pools", index, "nodeSelector"), advice)
+
+
+def _raw_name(pool: object) -> str | None:
+    if isinstance(pool, PoolSpec):
+        return pool.name
+    if isinstance(pool, Mapping):
+        return next((str(v).strip() for k, v in pool.items() if fold(k) == "name" and isinstance(v, str | int)), None)
+    return None

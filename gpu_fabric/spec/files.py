@@ -1,0 +1,161 @@
+"""Reading a cluster file or a Pulumi stack file, as people really save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpu_fabric.spec.cluster import ClusterSpec
+from gpu_fabric.spec.model import fold
+from gpu_fabric.spec.problems import KeyPath, Problem, SpecError
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 50_000  # counted with aliases expanded
+MAX_DEPTH = 32
+
+_PROJECT = "gpu-fabric"
+_STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
+_SECRET_STAND_IN = "secret"
+_EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _UnreadableError(Exception):
+    def __init__(self, message: str, path: KeyPath = ()) -> None:
+        self.problem = Problem(path, message)
+
+
+def load_cluster(path: Path | str) -> ClusterSpec:
+    """Read and validate a cluster file or a stack file. Raises `SpecError`."""
+    try:
+        data = _cluster_arguments(_read(Path(path)))
+    except _UnreadableError as error:
+        raise SpecError([error.problem], str(path)) from None
+    return ClusterSpec.parse(data, str(path))
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise _UnreadableError(f"cannot be read ({error.strerror}); give the path of a YAML or JSON file") from None
+    if len(raw) > MAX_BYTES:
+        raise _UnreadableError(f"the file is larger than {MAX_BYTES // 1024} KiB; move pools to stacks of their own")
+    text = _decode(raw)
+    try:
+        return _from_yaml(_json_as_yaml(text))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = "indent with spaces, not tabs" if "\n\t" in text else "check the indentation and quotes there"
+        raise _UnreadableError(f"not valid YAML or JSON{where} ({error.problem}); {hint}") from None
+    except yaml.YAMLError:
+        raise _UnreadableError("the file holds control characters; save it as plain text") from None
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return raw.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise _UnreadableError(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+
+
+def _json_as_yaml(text: str) -> str:
+    """JSON may be indented with tabs, which YAML forbids. Inside its strings a tab is always escaped."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return text.replace("\t", " ")
+
+
+def _from_yaml(text: str) -> Any:
+    # libyaml composes by recursion in C, so depth is checked on the event stream first.
+    depth = 0
+    for event in yaml.parse(text, Loader=_Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise _UnreadableError(f"the file is nested more than {MAX_DEPTH} deep; check its brackets")
+    documents = [_Expander().value(node, ()) for node in yaml.compose_all(text, Loader=_Loader)]
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise _UnreadableError(f"the file holds {len(documents)} YAML documents; keep one, and remove the `---` lines")
+    return documents[0] if documents else None
+
+
+class _Expander:
+    """Keeps every scalar as the text that was typed: YAML would read 10:00.0 and 1.10 as numbers."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def value(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or len(path) > MAX_DEPTH:
+            raise _UnreadableError(
+                f"the file expands to over {MAX_VALUES} values or refers to itself; use fewer aliases"
+            )
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise _UnreadableError(f"the key at line {line} is a list or mapping; write it as text", path)
+            if key.value in own:
+                raise _UnreadableError(f"is repeated at line {line}; keep one of them", (*path, key.value))
+            expanded = self.value(value, (*path, key.value))
+            if key.tag != "tag:yaml.org,2002:merge":
+                own[key.value] = expanded
+                continue
+            for part in expanded if isinstance(expanded, list) else [expanded]:
+                if not isinstance(part, dict):
+                    raise _UnreadableError(f"`<<` at line {line} merges something that is not a mapping", path)
+                merged = part | merged
+        return merged | own
+
+
+def _cluster_arguments(document: Any) -> Any:
+    if document is None or document == {}:
+        raise _UnreadableError(_EMPTY)
+    if not isinstance(document, dict):
+        raise _UnreadableError("the file does not hold a mapping; start it with `image: <the gpu-fabric image>`")
+    by_folded_key = {fold(key): value for key, value in document.items()}
+    if not by_folded_key.keys() <= _STACK_KEYS:
+        return document
+    config = by_folded_key.get("config")
+    if not isinstance(config, dict):
+        raise _UnreadableError(f"the stack file has no settings; add `{_PROJECT}:image` under `config`")
+    arguments: dict[str, Any] = {}
+    for key, value in config.items():
+        project, _, name = key.rpartition(":")
+        if project.lower() in ("", _PROJECT):
+            if name in arguments:
+                raise _UnreadableError(f"repeats the key {name}; keep one of them", ("config", key))
+            arguments[name] = _without_secrets(value)
+    return arguments
+
+
+def _without_secrets(value: Any) -> Any:
+    """Only Pulumi can decrypt a stack's secrets."""
+    if isinstance(value, dict):
+        return _SECRET_STAND_IN if value.keys() == {"secure"} else {k: _without_secrets(v) for k, v in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value

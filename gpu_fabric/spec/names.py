@@ -1,0 +1,34 @@
+"""Names that appear in a cluster. They are public: people select and alert on them."""
+
+GROUP = "gpu-fabric.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+DEFAULT_NAMESPACE = "gpu-fabric"
+
+# Node labels. The controller alone writes them, and they alone place our DaemonSets.
+AGENT_LABEL = f"{GROUP}/agent"  # "true"
+POOL_LABEL = f"{GROUP}/pool"  # the pool's name
+DRIVER_LABEL = f"{GROUP}/driver"  # the name of the driver DaemonSet that belongs on the node
+PUBLISHER_LABEL = f"{GROUP}/publisher"  # the name of the publisher DaemonSet that belongs on the node
+NODE_LABELS = (AGENT_LABEL, POOL_LABEL, DRIVER_LABEL, PUBLISHER_LABEL)
+
+STARTUP_TAINT = f"{GROUP}/not-ready"  # set by the node image, lifted by the controller
+DRAINING_TAINT = f"{GROUP}/draining"  # keeps new work away from a publisher that is not ours
+
+# On a Node: the extended resources, comma-separated, that its agent may write into capacity and allocatable.
+RESOURCES_ANNOTATION = f"{GROUP}/resources"
+# On a pod template or a wanted object: a digest of what was declared.
+REVISION_ANNOTATION = f"{GROUP}/revision"
+# On a FabricManagerPolicy or DraDriver that was declared inside its pool.
+INLINE_ANNOTATION = f"{GROUP}/inline"
+
+COMPONENT_LABEL = "app.kubernetes.io/component"  # agent, controller, driver, dra-driver, device-plugin
+PART_OF_LABEL = "app.kubernetes.io/part-of"
+PART_OF = "gpu-fabric"
+
+FINALIZER = f"{GROUP}/release-nodes"
+POOL_FINALIZER_PREFIX = f"pool.{GROUP}/"
+
+AGENT = "gpu-fabric-agent"
+CONTROLLER = "gpu-fabric-controller"
+INSTALLATION = "gpu-fabric-installation"
