@@ -1,8 +1,63 @@
 """The operating system of a pool's nodes."""
 
-from typing import Literal
+import re
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
 
-from gpu_fabric.spec.model import Model
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from gpu_fabric.spec.model import CelRule, Model
+from gpu_fabric.spec.problems import Problem
+from gpu_fabric.spec.values import LabelKey, LabelValue, ObjectName, PciIds, Text, sorted_unique
+
+_BOTTLEROCKET_VARIANT = r"[a-z0-9]+-k8s-1[.][0-9]{2,3}(-[a-z0-9]+)*"
+_AL2023_VARIANTS = ("standard", "nvidia")
+_NAME_THE_VARIANT = "is not a Bottlerocket variant for Kubernetes; give its full name, such as aws-k8s-1.34-nvidia"
+_PICK_A_VARIANT = "is not a variant of al2023; write standard or nvidia"
+_SYSTEMS_BY_KEY = {
+    "variant": ("bottlerocket", "al2023"),
+    "hostnameOverride": ("bottlerocket",),
+    "distribution": ("ubuntu", "rhel"),
+    "driverBranch": ("talos",),
+}
+
+# The audio, USB and USB-C functions of NVIDIA's cards, from Maxwell on.
+_COMPANIONS = (
+    "0fb0 0fb8 0fb9 0fba 0fbb 0fbc 10ef 10f0 10f1 10f2 10f7 10f8 10f9 10fa 1ad6 1ad7 1ad8 1ad9 1ada 1adb 1aeb 1aec "
+    "1aed 1aef 228b 228e 2291 22ba 22bb 22bc 22bd 22be 22e8 22e9 22ea 22eb 22ec"
+)
+
+
+def _unambiguous(value: object) -> object:
+    """As numbers, 1.1 and 1.10 are the same. No release has three digits there, so 1.14 is safe."""
+    if isinstance(value, float) and re.fullmatch(r"\d+\.[1-9]", str(value)):
+        raise ValueError(f'is a number, so it may mean {value} or {value}0; put it in quotes, such as "{value}0"')
+    return value
+
+
+def _only_for(key: str) -> str:
+    return f"is only for the os {' or '.join(_SYSTEMS_BY_KEY[key])}; remove it"
+
+
+_Version = Annotated[
+    str,
+    Text(
+        r"[vV]?[0-9]{1,8}([.][0-9]{1,8}){0,3}([-+][-0-9A-Za-z.]+)?",
+        64,
+        "is not a version; write it like 1.66.0, or leave it out for the newest",
+        lambda text: text.lower().removeprefix("v"),
+    ),
+    BeforeValidator(_unambiguous),
+]
+_Variant = Annotated[str, Text(r"[-.A-Za-z0-9]+", 64, "is not a variant; write it like aws-k8s-1.34-nvidia", str.lower)]
+_KernelArgument = Annotated[
+    str,
+    Text(
+        r"[A-Za-z0-9_][-A-Za-z0-9_.]*(=[-A-Za-z0-9_.,:/=+@]+)?",
+        256,
+        "is not a kernel argument; write one name or name=value, with letters, digits and -_.,:/=+@ only",
+    ),
+]
 
 
 class NodeImageSettings(Model):
@@ -10,10 +65,86 @@ class NodeImageSettings(Model):
 
     os: Literal["bottlerocket", "talos", "ubuntu", "rhel", "al2023", "openshift"]
     """The nodes' operating system."""
-    variant: str | None = None
-    """The Bottlerocket variant."""
+    version: _Version | None = None
+    """The system's version, as text. It decides which settings exist. Unset or unknown means the newest known."""
+    variant: _Variant | None = None
+    """Bottlerocket's variant, such as aws-k8s-1.34-nvidia, or for al2023 standard or nvidia. Unset means standard."""
+    cpu: Literal["intel", "amd", "grace", "graviton"] | None = None
+    """The nodes' CPU. Unset renders settings that suit both Intel and AMD."""
+    vfio_ids: PciIds = ()
+    """Functions that vfio-pci takes at boot, by vendor and device ID, such as a card's audio."""
+    iommu_passthrough: bool | None = None
+    """Skip DMA translation for the devices that the host keeps. Unset means on for x86, except on Talos."""
+    kernel_arguments: Annotated[tuple[_KernelArgument, ...], Field(max_length=32), AfterValidator(sorted_unique)] = ()
+    """More kernel arguments. They are sorted, so write huge pages as default_hugepagesz=1G and hugepages=N."""
+    labels: Annotated[
+        dict[LabelKey, LabelValue], Field(max_length=64), AfterValidator(lambda labels: dict(sorted(labels.items())))
+    ] = Field(default_factory=dict)
+    """Labels that a node registers with, besides those of the pool's nodeSelector."""
+    startup_taint: bool | None = None
+    """Register with a taint that is lifted when the node is ready. Unset means on, except with the GPU Operator."""
+    hostname_override: ObjectName | None = None
+    """Bottlerocket: the node's name in Kubernetes, for a pool of one node."""
+    distribution: Literal["kubeadm", "k3s", "rke2"] | None = None
+    """Ubuntu and RHEL: what starts the kubelet, and so where labels and taints are written. Unset means kubeadm."""
+    driver_branch: Literal["production", "lts"] | None = None
+    """Talos: the branch of the NVIDIA extensions. Unset means production."""
+
+    cel_rules: ClassVar = (
+        *(
+            CelRule(f"!has(self.{key}) || self.os in {list(systems)}", f"{key} {_only_for(key)}")
+            for key, systems in _SYSTEMS_BY_KEY.items()
+        ),
+        CelRule(
+            f"!has(self.variant) || self.os != 'bottlerocket' || "
+            f"self.variant.lowerAscii().matches('^(standard|{_BOTTLEROCKET_VARIANT})$')",
+            f"variant {_NAME_THE_VARIANT}",
+        ),
+        CelRule(
+            f"!has(self.variant) || self.os != 'al2023' || self.variant.lowerAscii() in {list(_AL2023_VARIANTS)}",
+            f"variant {_PICK_A_VARIANT}",
+        ),
+    )
+
+    def problems(self) -> Iterator[Problem]:
+        given = self.to_data()
+        for key, systems in _SYSTEMS_BY_KEY.items():
+            if key in given and self.os not in systems:
+                yield Problem((key,), _only_for(key), given[key])
+        if self.variant not in (None, "standard"):
+            if self.os == "bottlerocket" and not re.fullmatch(_BOTTLEROCKET_VARIANT, self.variant or ""):
+                yield Problem(("variant",), _NAME_THE_VARIANT, self.variant)
+            if self.os == "al2023" and self.variant not in _AL2023_VARIANTS:
+                yield Problem(("variant",), _PICK_A_VARIANT, self.variant)
+
+    @property
+    def is_nvidia_variant(self) -> bool:
+        """Whether the image ships NVIDIA's driver and starts Fabric Manager."""
+        return "nvidia" in (self.variant or "").split("-")
 
     @property
     def has_host_publishers(self) -> bool:
         """Whether the image itself ships NVIDIA's device plugin."""
-        return self.os == "bottlerocket" and "nvidia" in (self.variant or "")
+        return self.os == "bottlerocket" and self.is_nvidia_variant
+
+    @property
+    def is_arm(self) -> bool:
+        return self.cpu in ("grace", "graviton")
+
+    @property
+    def kubernetes_version(self) -> tuple[int, int] | None:
+        """The Kubernetes release in the name of a Bottlerocket variant."""
+        found = re.search(r"-k8s-1\.(\d+)", self.variant or "")
+        return (1, int(found[1])) if found else None
+
+    @property
+    def pinned_gpu_ids(self) -> tuple[str, ...]:
+        """NVIDIA's IDs in `vfio_ids`, less those known as audio or USB: GPUs and NVSwitches, as far as an ID tells."""
+        return tuple(i for i in self.vfio_ids if i.startswith("10de:") and i[5:] not in _COMPANIONS.split())
+
+    def is_at_least(self, *release: int) -> bool:
+        """Whether `version` is that release or later. No version means the newest."""
+        if self.version is None:
+            return True
+        numbers = [int(part) for part in re.split("[-+]", self.version)[0].split(".")]
+        return (*numbers, 0, 0)[: len(release)] >= release
