@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,3 +26,21 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"CI may not skip a test: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """The folder that holds upstream-crds/ and upstream-schemas/."""
+    folder = os.environ.get("GPU_FABRIC_UPSTREAM")
+    if not folder:
+        pytest.skip("GPU_FABRIC_UPSTREAM does not name the folder of upstream schemas")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    """A real control plane with no nodes, shared by every test: use names of your own, and clean up."""
+    from gpu_fabric.lab.control_plane import running_control_plane
+
+    with running_control_plane() as plane:
+        yield plane

@@ -1,0 +1,91 @@
+"""Leader election over a Lease."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from gpu_fabric.kube import clock
+from gpu_fabric.kube.api import Api, ApiError, Object
+from gpu_fabric.kube.kinds import LEASE
+
+_log = logging.getLogger(__name__)
+
+
+class Election:
+    """Expiry is judged by how long a Lease has been seen unchanged, so the candidates' clocks need not agree.
+
+    A leader stops counting itself one well before anyone else may take over.
+    """
+
+    def __init__(
+        self, api: Api, namespace: str, name: str, identity: str, on_elected: Callable[[], None], seconds: int = 15
+    ) -> None:
+        self._api = api
+        self._metadata = {"namespace": namespace, "name": name}
+        self._identity = identity
+        self._on_elected = on_elected
+        self._seconds = seconds
+        self._leading_until = 0.0
+        self._seen = ("", 0.0)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="election", daemon=True)
+
+    @property
+    def leading(self) -> bool:
+        return time.monotonic() < self._leading_until
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def resign(self) -> None:
+        """Let the next candidate in at once."""
+        self._stopped.set()
+        self._thread.join(timeout=2)
+        self._leading_until = 0.0
+        try:
+            lease = self._read()
+            if lease and lease["spec"].get("holderIdentity") == self._identity:
+                self._api.replace(lease | {"spec": lease["spec"] | {"holderIdentity": ""}})
+        except ApiError as error:
+            _log.warning("could not give up the lease: %s", error)
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                self._campaign()
+            except ApiError as error:
+                if error.code != 409:
+                    _log.warning("leader election: %s", error)
+            self._stopped.wait(self._seconds / (5 if self.leading else 15))
+
+    def _campaign(self) -> None:
+        began = time.monotonic()
+        lease = self._read()
+        spec = {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": self._seconds,
+            "renewTime": clock.stamp(time.time(), micro=True),
+        }
+        if lease is None:
+            self._api.create(
+                {"apiVersion": LEASE.api_version, "kind": "Lease", "metadata": self._metadata, "spec": spec}
+            )
+        elif lease["spec"].get("holderIdentity") in (None, "", self._identity) or self._expired(lease):
+            self._api.replace(lease | {"spec": spec})
+        else:
+            self._leading_until = 0.0
+            return
+        was_leading = self.leading
+        self._leading_until = began + self._seconds * 2 / 3
+        if not was_leading:
+            _log.info("leading as %s", self._identity)
+            self._on_elected()
+
+    def _read(self) -> Object | None:
+        return self._api.get(LEASE, self._metadata["name"], self._metadata["namespace"])
+
+    def _expired(self, lease: Object) -> bool:
+        if lease["metadata"]["resourceVersion"] != self._seen[0]:
+            self._seen = (lease["metadata"]["resourceVersion"], time.monotonic())
+        return time.monotonic() - self._seen[1] > int(lease["spec"].get("leaseDurationSeconds", self._seconds))

@@ -1,0 +1,28 @@
+"""Kubernetes events."""
+
+import time
+
+from gpu_fabric.kube import clock
+from gpu_fabric.kube.api import Object
+
+_LONGEST_MESSAGE = 1024
+
+
+def event(about: Object, reason: str, message: str, source: str, *, warning: bool = True) -> Object:
+    """An Event to create. Pulumi shows the warnings about an object while it waits for that object."""
+    metadata = about["metadata"]
+    involved = {key: metadata[key] for key in ("name", "namespace", "uid") if key in metadata}
+    now = clock.stamp(time.time())
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{metadata['name'][:200]}-", "namespace": metadata.get("namespace", "default")},
+        "involvedObject": involved | {"apiVersion": about["apiVersion"], "kind": about["kind"]},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:_LONGEST_MESSAGE],
+        "source": {"component": source},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
