@@ -1,12 +1,243 @@
-"""Fabric Manager's settings."""
+"""Fabric Manager's settings, and what a node reports about it."""
 
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from gpu_fabric.spec.model import Model
+from pydantic import BeforeValidator, Field
+
+from gpu_fabric.spec.model import CelRule, Model
+from gpu_fabric.spec.problems import Problem
+from gpu_fabric.spec.values import Image, PciAddress, Text, WholeNumber
+
+__all__ = [
+    "DriverSettings",
+    "DriverSource",
+    "FabricManagerSettings",
+    "FabricMode",
+    "FabricStatus",
+    "FailureModes",
+    "ModuleStatus",
+    "PartitionStatus",
+]
+
+FabricMode = Literal["full-passthrough", "shared-nvswitch", "vgpu"]
+DriverSource = Literal["host", "container", "gpu-operator"]
+_FailureMode = Literal["drop-partitions", "disable-switch"]
+
+# In the order of the numbers that fabricmanager.cfg gives them.
+MODES: tuple[FabricMode, ...] = ("full-passthrough", "shared-nvswitch", "vgpu")
+_FAILURE_MODES = ("drop-partitions", "disable-switch")
+_LOG_LEVELS = ("none", "critical", "error", "warning", "info")
+
+_RESERVED_KEYS = {
+    "ACCESS_LINK_FAILURE_MODE": "use failureModes.accessLink",
+    "DAEMONIZE": "remove it, since whatever starts Fabric Manager relies on its default",
+    "FABRIC_MODE": "use mode",
+    "FABRIC_MODE_RESTART": "remove it, since it is set only for a start that has partitions to resume",
+    "FM_CMD_UNIX_SOCKET_PATH": "remove it, since the agent and the DRA driver expect one socket",
+    "LOG_LEVEL": "use logLevel",
+    "NVSWITCH_FAILURE_MODE": "use failureModes.nvswitch",
+    "STATE_FILE_NAME": "remove it, since that file must outlive a restart but not a reboot",
+    "TRUNK_LINK_FAILURE_MODE": "use failureModes.trunkLink",
+}
+_KEY_PATTERN = "[A-Za-z][A-Za-z0-9_]{0,63}"
+_NO_IMAGE = "names no driver image; give version and os, such as 595.91.07 and ubuntu24.04, or image"
+_ONLY_FOR_CONTAINER = "applies only to source container; remove it, or change the source"
+_CONTAINER_KEYS = ("version", "os", "image", "kernelModuleType")
+_ANY_CONTAINER_KEY = " || ".join(f"has(self.{key})" for key in _CONTAINER_KEYS)
+
+
+def _not_a_number(value: object) -> object:
+    if isinstance(value, float):  # 580.120 would arrive as 580.12
+        raise ValueError('was read as a number, which may have lost a digit; put it in quotes, such as "580.142"')
+    return value
+
+
+def _distinct_keys(config: object) -> object:
+    if isinstance(config, Mapping):
+        seen: set[str] = set()
+        for key in (str(each).strip().upper() for each in config):
+            if key in seen:
+                raise ValueError(f"repeats the key {key}; keep one of them")
+            seen.add(key)
+    return config
+
+
+_Version = Annotated[
+    str,
+    Text(r"[0-9]{3,4}([.][0-9]{1,3}){1,2}", 16, "is not a driver version; write it in full, such as 595.91.07"),
+    BeforeValidator(_not_a_number),
+]
+_OsTag = Annotated[
+    str,
+    Text(r"[A-Za-z]+[0-9][-A-Za-z0-9.]*", 64, "is not the end of an image tag; write it like ubuntu24.04", str.lower),
+]
+_ConfigKey = Annotated[
+    str, Text(_KEY_PATTERN, 64, "is not a key of fabricmanager.cfg; write it like LOG_USE_SYSLOG", str.upper)
+]
+_ConfigValue = Annotated[str, Text(r"[ -~]*", 256, "is not one line of ASCII text; write it as in fabricmanager.cfg")]
+_ExtraConfig = Annotated[
+    dict[_ConfigKey, _ConfigValue],
+    Field(
+        max_length=32,
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {"rule": f"self.all(k, k.matches('^{_KEY_PATTERN}$'))", "message": "has an invalid key"},
+                {
+                    "rule": f"self.all(k, !k.matches('^(?i)({'|'.join(_RESERVED_KEYS)})$'))",
+                    "message": "has a key that gpu-fabric sets itself; use the typed setting, or remove it",
+                },
+            ]
+        },
+    ),
+    BeforeValidator(_distinct_keys),
+]
+_ShortText = Annotated[str, Field(max_length=64)]
+
+
+class DriverSettings(Model):
+    """Where NVIDIA's driver and Fabric Manager come from."""
+
+    source: DriverSource | None = None
+    """`host`: the node image has them. `container`: gpu-fabric deploys NVIDIA's driver image. `gpu-operator`: the GPU
+    Operator does. The default is `container` once an image is named, and otherwise `host`."""
+    version: _Version | None = None
+    """The driver's full version, such as 595.91.07."""
+    os: _OsTag | None = None
+    """The nodes' operating system as NVIDIA's image tags spell it, such as ubuntu24.04."""
+    image: Image | None = None
+    """The whole image reference, for a mirror. The default is nvcr.io/nvidia/driver:<version>-<os>."""
+    kernel_module_type: Literal["auto", "open", "proprietary"] | None = None
+    """Which kernel modules the image builds. The default is `auto`."""
+
+    cel_rules: ClassVar = (
+        CelRule(
+            f"!(has(self.source) ? self.source == 'container' : {_ANY_CONTAINER_KEY})"
+            " || has(self.image) || (has(self.version) && has(self.os))",
+            _NO_IMAGE,
+        ),
+        CelRule(
+            f"!has(self.source) || self.source == 'container' || !({_ANY_CONTAINER_KEY})",
+            f"each of {', '.join(_CONTAINER_KEYS)} {_ONLY_FOR_CONTAINER}",
+        ),
+    )
+
+    @property
+    def resolved_source(self) -> DriverSource:
+        return self.source or ("container" if self._container_keys() else "host")
+
+    @property
+    def resolved_image(self) -> str:
+        return self.image or f"nvcr.io/nvidia/driver:{self.version}-{self.os}"
+
+    def problems(self) -> Iterator[Problem]:
+        if self.resolved_source != "container":
+            for key, given in self._container_keys().items():
+                yield Problem((key,), _ONLY_FOR_CONTAINER, given)
+        elif not (self.image or (self.version and self.os)):
+            yield Problem((), _NO_IMAGE, self.to_data())
+
+    def _container_keys(self) -> dict[str, Any]:
+        return {key: given for key, given in self.to_data().items() if key in _CONTAINER_KEYS}
+
+
+class FailureModes(Model):
+    """What Fabric Manager does about a fault: drop the partitions that it touches, or turn off the switch and its peer
+    and carry on with less bandwidth. An unset one is left as the driver ships it, which is `drop-partitions`."""
+
+    access_link: _FailureMode | None = None
+    """A link between a GPU and a switch is lost."""
+    trunk_link: _FailureMode | None = None
+    """A link between two switches is lost."""
+    nvswitch: _FailureMode | None = None
+    """A switch is lost."""
 
 
 class FabricManagerSettings(Model):
     """How Fabric Manager (FM) is set up on a pool's nodes."""
 
-    mode: Literal["full-passthrough", "shared-nvswitch", "vgpu"] = "full-passthrough"
-    """Who runs FM, and so where the NVSwitches go."""
+    mode: FabricMode = "full-passthrough"
+    """`full-passthrough`: one VM gets the whole board and runs FM. `shared-nvswitch`: the host runs FM, and each VM
+    gets a partition. `vgpu`: the host runs FM and keeps the GPUs."""
+    driver: DriverSettings = Field(default_factory=DriverSettings)
+    """Where NVIDIA's driver and FM come from. The default is the node image."""
+    failure_modes: FailureModes = Field(default_factory=FailureModes)
+    """What FM does about a lost link or switch."""
+    log_level: Literal["none", "critical", "error", "warning", "info"] | None = None
+    """How much FM logs. Unset, it is left as the driver ships it."""
+    extra_config: _ExtraConfig = Field(default_factory=dict)
+    """Further keys of fabricmanager.cfg, such as LOG_USE_SYSLOG: 1."""
+    driver_timeout_seconds: WholeNumber = Field(default=1200, ge=1, le=86_400)
+    """How long a node waits for the driver and FM, before binding and again after it, until it counts as failed."""
+    vfio_timeout_seconds: WholeNumber = Field(default=60, ge=1, le=86_400)
+    """How long a node in shared mode waits for its GPUs to read back as usable on vfio, until it counts as failed."""
+
+    @property
+    def driver_source(self) -> DriverSource:
+        return self.driver.resolved_source
+
+    @property
+    def config(self) -> dict[str, str]:
+        """The keys of fabricmanager.cfg that were declared."""
+        numbered: dict[str, tuple[tuple[str, ...], str | None]] = {
+            "FABRIC_MODE": (MODES, self.mode),
+            "ACCESS_LINK_FAILURE_MODE": (_FAILURE_MODES, self.failure_modes.access_link),
+            "TRUNK_LINK_FAILURE_MODE": (_FAILURE_MODES, self.failure_modes.trunk_link),
+            "NVSWITCH_FAILURE_MODE": (_FAILURE_MODES, self.failure_modes.nvswitch),
+            "LOG_LEVEL": (_LOG_LEVELS, self.log_level),
+        }
+        typed = {key: str(choices.index(choice)) for key, (choices, choice) in numbered.items() if choice}
+        return dict(sorted((self.extra_config | typed).items()))
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        """What cannot change under a running VM. Settings that agree on it differ only in spelling or in a wait."""
+        driver = self.driver
+        image = [driver.resolved_image, driver.kernel_module_type or "auto"]
+        return {
+            "config": self.config,
+            "source": self.driver_source,
+            "image": image if self.driver_source == "container" else None,
+        }
+
+    def problems(self) -> Iterator[Problem]:
+        for key, given in self.extra_config.items():
+            if key in _RESERVED_KEYS:
+                yield Problem(("extraConfig", key), f"is set by gpu-fabric; {_RESERVED_KEYS[key]}", given)
+
+
+class ModuleStatus(Model):
+    """One entry of the module map."""
+
+    id: WholeNumber
+    """The GPU's slot on the baseboard, counted from 1."""
+    address: PciAddress
+    """The GPU's PCI address."""
+
+
+class PartitionStatus(Model):
+    """One partition of Fabric Manager's table."""
+
+    id: WholeNumber
+    """Fabric Manager's ID for it."""
+    modules: tuple[WholeNumber, ...] = Field(default=(), max_length=16)
+    """The module IDs of its GPUs."""
+    addresses: tuple[PciAddress, ...] = Field(default=(), max_length=16)
+    """The PCI addresses of its GPUs, sorted."""
+    active: bool = False
+    """Whether its GPUs are joined by NVLink now."""
+
+
+class FabricStatus(Model):
+    """The driver and Fabric Manager on a node, as read back from them."""
+
+    mode: FabricMode | None = None
+    """The mode that Fabric Manager really runs in. Unset while it does not run."""
+    driver_version: _ShortText | None = None
+    """The version of the loaded kernel driver."""
+    fabric_manager_version: _ShortText | None = None
+    """The version of the installed Fabric Manager."""
+    modules: tuple[ModuleStatus, ...] = Field(default=(), max_length=16)
+    """The module map, by ID."""
+    partitions: tuple[PartitionStatus, ...] = Field(default=(), max_length=64)
+    """The partitions that Fabric Manager offers, by ID."""

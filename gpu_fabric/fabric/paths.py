@@ -1,0 +1,19 @@
+"""Where the driver and Fabric Manager keep things, as paths on the host."""
+
+CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"
+DAEMONS_STATUS = "/run/nvidia/validations/.driver-daemons-status"
+
+# Below the driver's root.
+CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+
+# Shared with the driver container. It outlives a restart of Fabric Manager but not a reboot, as a partition does.
+RUN_DIR = "/run/nvidia-fabricmanager"
+SOCKET = f"{RUN_DIR}/socket"
+PID_FILE = f"{RUN_DIR}/nv-fabricmanager.pid"
+STATE_FILE = f"{RUN_DIR}/fabricmanager.state"
+ACTIVE_RECORD = f"{RUN_DIR}/gpu-fabric-partitions.json"
+
+
+def driver_root(source: str) -> str:
+    """The root of the file system that holds the driver's programs and libraries."""
+    return "/" if source == "host" else CONTAINER_DRIVER_ROOT

@@ -1,0 +1,76 @@
+"""Shell that runs beside Fabric Manager. It holds none of a user's text.
+
+GPU_FABRIC_ROOT is unset on a node; the lab sets it to a simulated host's tree.
+"""
+
+from gpu_fabric.fabric import paths
+
+_PRELUDE = f"""\
+root="${{GPU_FABRIC_ROOT:-}}"
+# Resuming with nothing to resume is an error, so it is decided anew for every start.
+restart_mode() {{
+  if [ -s "$root{paths.STATE_FILE}" ] && grep -qs '"id"' "$root{paths.ACTIVE_RECORD}"; then echo 1; else echo 0; fi
+}}
+"""
+
+_SET_RESTART_MODE = """\
+set_restart_mode() {
+  sed -i --follow-symlinks "s/^FABRIC_MODE_RESTART=[0-9]*/FABRIC_MODE_RESTART=`restart_mode`/" "$1"
+}
+"""
+
+# Backticks throughout: Kubernetes reads a dollar and a parenthesis in a command as one of its own variables.
+_OBSERVATIONS = f"""\
+daemons_ready() {{ grep -qsx Ready "$root{paths.DAEMONS_STATUS}"; }}
+has_nvlink5() {{ grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }}
+has_switches() {{ has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }}
+fabric_manager_runs() {{
+  pid=`cat "$root{paths.PID_FILE}" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
+}}
+"""
+
+BEFORE_UNIT_START = f"""\
+#!/bin/sh
+# Written by gpu-fabric, which removes it when the node leaves its pool.
+{_PRELUDE}{_SET_RESTART_MODE}\
+mkdir -p "$root{paths.RUN_DIR}"
+set_restart_mode "$root{paths.CONFIG}"
+"""
+
+# NVIDIA's entry point starts Fabric Manager once. Restarting the container instead would unload the switches' driver.
+CONTAINER_START = f"""\
+{_PRELUDE}{_SET_RESTART_MODE}{_OBSERVATIONS}\
+config="${{root:+$root{paths.CONTAINER_DRIVER_ROOT}}}{paths.CONFIG}"
+start_fabric_manager() {{
+  set_restart_mode "$config"
+  if has_nvlink5; then
+    for action in stop start; do
+      nvidia-fabricmanager-start.sh --mode $action --fm-config-file "$config" --fm-pid-file {paths.PID_FILE} \\
+        --nvlsm-config-file /usr/share/nvidia/nvlsm/nvlsm.conf --nvlsm-pid-file {paths.RUN_DIR}/nvlsm.pid
+    done
+  else
+    nv-fabricmanager -c "$config"
+  fi
+}}
+rm -f "$root{paths.DAEMONS_STATUS}"
+main=`exec sh -c 'echo $PPID'`
+while sleep 2 && kill -0 "$main" 2>/dev/null; do
+  if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
+done &
+NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode` exec nvidia-driver init
+"""
+
+# Unlike the GPU Operator's probe it never runs nvidia-smi, which fails once every GPU is on vfio.
+CONTAINER_PROBE = f"""\
+root="${{GPU_FABRIC_ROOT:-}}"
+{_OBSERVATIONS}\
+fail() {{ echo "$1"; exit 1; }}
+[ -f "$root/sys/module/nvidia/refcnt" ] || fail "the nvidia module is not loaded"
+daemons_ready || fail "the driver's daemons have not started"
+if has_switches || [ "${{NVFM_CONFIG_FABRIC_MODE:-0}}" != 0 ]; then
+  fabric_manager_runs || fail "Fabric Manager is not running"
+fi
+"""
+
+# Also tells the loop in CONTAINER_START that Fabric Manager is about to be stopped on purpose.
+CONTAINER_STOP = f'rm -f "${{GPU_FABRIC_ROOT:-}}{paths.DAEMONS_STATUS}"'

@@ -1,0 +1,88 @@
+"""NVIDIA's driver container, for a FabricManagerPolicy whose driver source is `container`."""
+
+from gpu_fabric.fabric import config, paths, scripts
+from gpu_fabric.manifests import common
+from gpu_fabric.manifests.common import Object
+from gpu_fabric.spec import fabric_rules, names
+from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.fabric import FabricManagerSettings
+from gpu_fabric.spec.pool import PoolSpec
+
+__all__ = ["driver_daemon_set_name", "driver_label", "driver_objects"]
+
+_COMPONENT = "driver"
+_PROBE_PERIOD_SECONDS = 5
+# The agent judges a slow driver. A kubelet that gave up first would start the build all over again.
+_PROBE_PATIENCE_SECONDS = 86_400
+_CREATED = {"type": "DirectoryOrCreate"}
+_FROM_HOST = {"mountPropagation": "HostToContainer"}
+_FIRMWARE_PATH = "/sys/module/firmware_class/parameters/path"
+
+# By volume name: the path on the host, options of the volume, options of the mount.
+_MOUNTS: dict[str, tuple[str, Object, Object]] = {
+    "run-nvidia": ("/run/nvidia", _CREATED, {"mountPropagation": "Bidirectional"}),
+    "run-fabric-manager": (paths.RUN_DIR, _CREATED, {}),
+    "run-topologyd": ("/run/nvidia-topologyd", _CREATED, {}),
+    "var-log": ("/var/log", {}, {}),
+    "dev-log": ("/dev/log", {}, {}),
+    "os-release": ("/etc/os-release", {}, {"mountPath": "/host-etc/os-release", "readOnly": True}),
+    "mellanox-drivers": ("/run/mellanox/drivers", _CREATED, _FROM_HOST),
+    "mellanox-sources": ("/run/mellanox/drivers/usr/src", _CREATED, _FROM_HOST),
+    "system-devices": ("/sys/devices/system", {"type": "Directory"}, {}),
+    "firmware-search-path": (_FIRMWARE_PATH, {}, {}),
+    "firmware": (f"{paths.CONTAINER_DRIVER_ROOT}/lib/firmware", _CREATED, {"mountPath": "/lib/firmware"}),
+}
+
+
+def driver_daemon_set_name(pool_name: str, settings: FabricManagerSettings | None) -> str | None:
+    """None where we deploy no driver."""
+    return f"gpu-fabric-driver-{pool_name}" if settings and settings.driver_source == "container" else None
+
+
+def driver_label(pool: PoolSpec) -> str | None:
+    """The value of the driver label on the pool's nodes. None also where the DaemonSet exists but goes unused."""
+    return driver_daemon_set_name(pool.name, fabric_rules.host_settings(pool))
+
+
+def driver_objects(pool_name: str, settings: FabricManagerSettings | None, placement: Placement) -> dict[str, Object]:
+    """The driver's objects by role."""
+    name = driver_daemon_set_name(pool_name, settings)
+    if name is None or settings is None:
+        return {}
+    pod = {
+        "automountServiceAccountToken": False,
+        "hostPID": True,
+        "terminationGracePeriodSeconds": 120,
+        "containers": [_container(settings)],
+        "volumes": [{"name": key, "hostPath": {"path": path} | volume} for key, (path, volume, _) in _MOUNTS.items()],
+    }
+    selector = {names.DRIVER_LABEL: name}
+    return {"daemonset": common.daemon_set(name, _COMPONENT, placement, selector, pod, {"type": "OnDelete"})}
+
+
+def _container(settings: FabricManagerSettings) -> Object:
+    probe = {"exec": _shell(scripts.CONTAINER_PROBE), "periodSeconds": _PROBE_PERIOD_SECONDS, "timeoutSeconds": 10}
+    return {
+        "name": "driver",
+        "image": settings.driver.resolved_image,
+        **_shell(scripts.CONTAINER_START),
+        "env": [
+            common.field_env("NODE_NAME", "spec.nodeName"),
+            common.field_env("NODE_IP", "status.hostIP"),
+            {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
+            {"name": "KERNEL_MODULE_TYPE", "value": settings.driver.kernel_module_type or "auto"},
+            # While it is unchanged, a container that was killed comes back without reloading the modules.
+            {"name": "DRIVER_CONFIG_DIGEST", "value": common.revision(settings.applied)},
+            *config.as_environment(settings.config),
+        ],
+        "securityContext": {"privileged": True, "seLinuxOptions": {"level": "s0"}},
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+        "startupProbe": probe | {"failureThreshold": _PROBE_PATIENCE_SECONDS // _PROBE_PERIOD_SECONDS},
+        "readinessProbe": probe,
+        "lifecycle": {"preStop": {"exec": _shell(scripts.CONTAINER_STOP)}},
+        "volumeMounts": [{"name": key, "mountPath": path} | mount for key, (path, _, mount) in _MOUNTS.items()],
+    }
+
+
+def _shell(script: str) -> Object:
+    return {"command": ["sh", "-c", script]}
