@@ -1,14 +1,31 @@
-"""The extended resources that our device plugin offers for a pool."""
+"""The names under which a pool's GPUs are asked for."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpu_fabric.spec import names, roles
+from gpu_fabric.spec.publishing import PARTITION_SIZES
 
 if TYPE_CHECKING:
     from gpu_fabric.spec.pool import PoolSpec
 
-PARTITION_SIZES = (1, 2, 4, 8)
+__all__ = [
+    "DRA_DRIVER",
+    "NVIDIA_GPU",
+    "PARTITION_SIZES",
+    "Clash",
+    "Resources",
+    "base_name",
+    "clashes",
+    "device_class",
+    "layout_sizes",
+    "reserved",
+    "resources",
+]
+
+DRA_DRIVER = "gpu.nvidia.com"
+NVIDIA_GPU = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
@@ -27,13 +44,81 @@ class Resources:
         ]
 
 
+@dataclass(frozen=True)
+class Clash:
+    """Pool `pool` claims a name that the earlier pool `other` has. `path` is the key of `pool` to change."""
+
+    pool: str
+    other: str
+    path: tuple[str, ...]
+    message: str
+
+
+def base_name(pool: "PoolSpec") -> str:
+    return pool.device_plugin.resource_name or f"{names.GROUP}/{pool.name}"
+
+
+def layout_sizes(pool: "PoolSpec") -> tuple[int, ...]:
+    """The partition sizes that the pool offers whenever it is in shared mode."""
+    layout = pool.device_plugin.partitions
+    return PARTITION_SIZES if layout == "flexible" else tuple(sorted(set(layout)))
+
+
+def reserved(pool: "PoolSpec") -> Resources:
+    """Every name that our device plugin could offer for the pool, in any mode and with any layout."""
+    if pool.workload == "container" or pool.device_plugin.enabled is False:
+        return Resources(None, {}, None, None, None)
+    base = base_name(pool)
+    partitions = {size: f"{base}-x{size}" for size in PARTITION_SIZES}
+    return Resources(base, partitions, f"{base}-slots", f"{base}-nvswitch", f"{base}-audio")
+
+
 def resources(pool: "PoolSpec") -> Resources:
+    """The extended resources that our device plugin offers for the pool."""
     if roles.publisher(pool) != "device-plugin":
         return Resources(None, {}, None, None, None)
-    base = pool.device_plugin.resource_name or f"{names.GROUP}/{pool.name}"
+    every = reserved(pool)
     if roles.fabric_mode(pool) != "shared-nvswitch":
-        return Resources(base, {}, None, f"{base}-nvswitch", f"{base}-audio")
-    layout = pool.device_plugin.partitions
-    sizes = PARTITION_SIZES if layout == "flexible" else sorted(set(layout))
-    counter = f"{base}-slots" if layout == "flexible" else None
-    return Resources(None, {size: f"{base}-x{size}" for size in sizes}, counter, None, None)
+        return Resources(every.gpus, {}, None, every.nvswitches, every.audio)
+    counter = every.counter if pool.device_plugin.partitions == "flexible" else None
+    return Resources(None, {size: every.partitions[size] for size in layout_sizes(pool)}, counter, None, None)
+
+
+def device_class(pool: "PoolSpec") -> str:
+    """The DeviceClass that a DraDriver creates for the pool."""
+    return f"{pool.name}.{names.GROUP}"
+
+
+def clashes(pools: Iterable["PoolSpec"]) -> Iterator[Clash]:
+    """Names that would mean two things. Give the older pools first.
+
+    Pools may share a resource name if their partitions agree, as a pool does with its successor while it is renamed.
+    """
+    owners: dict[str, PoolSpec] = {}
+    class_owner: PoolSpec | None = None
+    for pool in pools:
+        own_names = reserved(pool).all()
+        found = (_clash(pool, owners[name], name) for name in own_names if name in owners)
+        if clash := next(filter(None, found), None):
+            yield clash
+        else:
+            owners = dict.fromkeys(own_names, pool) | owners
+        if pool.dra is not None and pool.dra.standard_device_classes:
+            if class_owner is None:
+                class_owner = pool
+            else:
+                fix = f"is also on in pool {class_owner.name}, and those classes exist once; turn it off in one pool"
+                yield Clash(pool.name, class_owner.name, ("dra", "standardDeviceClasses"), fix)
+
+
+def _clash(pool: "PoolSpec", other: "PoolSpec", name: str) -> Clash | None:
+    if base_name(pool) != base_name(other):
+        fix = f"{name} is also a resource of pool {other.name}; rename the pool, or set another resourceName"
+        return Clash(pool.name, other.name, ("devicePlugin", "resourceName"), fix)
+    if pool.device_plugin.partitions != other.device_plugin.partitions:
+        fix = (
+            f"differs from pool {other.name}, which is also named {name}, so each would refuse the other's requests; "
+            "give both the same partitions, or set another resourceName"
+        )
+        return Clash(pool.name, other.name, ("devicePlugin", "partitions"), fix)
+    return None
