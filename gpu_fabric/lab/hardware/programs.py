@@ -1,0 +1,56 @@
+"""The programs of a simulated host. Each takes the host, its arguments and the root it runs in."""
+
+from collections.abc import Callable
+from subprocess import CompletedProcess
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpu_fabric.lab.hardware.host import SimulatedHost
+
+Result = tuple[int, str, str]  # exit status, standard output, standard error
+
+_PERSISTENCE_DAEMON = "nvidia-persistenced"
+
+
+def _modprobe(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+    module = arguments[-1].replace("-", "_")
+    folder = f"lib/modules/{host.kernel_release()}"
+    if f"/{module}.ko:" not in (host.read(f"{folder}/modules.dep") or ""):
+        return 1, "", f"modprobe: FATAL: Module {module} not found in directory /{folder}\n"
+    host.load_module(module)
+    return 0, "", ""
+
+
+def _nvidia_smi(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+    if not host.is_loaded("nvidia"):
+        return 9, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n", ""
+    match arguments:
+        case ["-i", address, "-pm", "0" | "1" as mode]:
+            if host.drivers().get(address) != "nvidia":
+                return 6, "No devices were found\n", ""
+            _set_persistence(host, address, mode == "1")
+            return 0, "All done.\n", ""
+    return 2, "Invalid combination of input arguments.\n", ""
+
+
+def _set_persistence(host: "SimulatedHost", address: str, enabled: bool) -> None:
+    for pid, (command, addresses) in host.processes().items():
+        if command == _PERSISTENCE_DAEMON and address in addresses:
+            if others := [other for other in addresses if other != address]:
+                host.hold(others, command=command)
+            host.end_process(pid)
+    if enabled:
+        host.hold([address], command=_PERSISTENCE_DAEMON)
+
+
+PROGRAMS: dict[str, Callable[["SimulatedHost", list[str], str], Result]] = {
+    "modprobe": _modprobe,
+    "nvidia-smi": _nvidia_smi,
+}
+
+
+def run(host: "SimulatedHost", argv: list[str], root: str) -> CompletedProcess[str]:
+    program = PROGRAMS.get(argv[0].rpartition("/")[2])
+    if program is None:
+        return CompletedProcess(argv, 127, "", f"{argv[0]}: No such file or directory\n")
+    return CompletedProcess(argv, *program(host, argv[1:], root))

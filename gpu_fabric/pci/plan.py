@@ -1,0 +1,176 @@
+"""What each function should end on. Planning only reads."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gpu_fabric.host import Host
+from gpu_fabric.pci import checks, drivers
+from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
+from gpu_fabric.pci.journal import Entry
+from gpu_fabric.pci.report import Notice, Reason
+from gpu_fabric.pci.selection import Selection, select
+
+
+class Purpose(Enum):
+    BIND = auto()
+    RESTORE = auto()
+    UNBIND = auto()
+    FINISH = auto()  # an interrupted move
+    UNDO = auto()
+
+
+@dataclass
+class Job:
+    """Functions that move together or not at all."""
+
+    purpose: Purpose
+    functions: tuple[Function, ...]
+    drivers: dict[str, str | None]  # by address; a module's name until that module is loaded
+    persistent: list[str] = field(default_factory=list)  # GPUs that the persistence daemon must let go of
+
+    @property
+    def moving(self) -> list[Function]:
+        return [function for function in self.functions if function.driver != self.drivers[function.address]]
+
+    @property
+    def leaving(self) -> list[str]:
+        """The functions that must be taken off a driver."""
+        return [function.address for function in self.moving if function.driver]
+
+
+class Planner:
+    """Gathers the jobs of one run, with the refusals that need no look at processes or modules."""
+
+    def __init__(self, host: Host, inventory: Inventory, entries: dict[str, Entry]) -> None:
+        self._host, self._inventory = host, inventory
+        self._entries = {address: entry for address, entry in entries.items() if address in inventory.functions}
+        self.jobs: list[Job] = []
+        self.refusals: list[Notice] = []
+        self.warnings: list[Notice] = []
+
+    def bind(self, selection: Selection) -> Collection[str]:
+        """Plan a selection's way to vfio, and return its addresses."""
+        addresses = set(self._select(selection))
+        framebuffers = None
+        for unit in checks.units(self._inventory, addresses):
+            job = Job(Purpose.BIND, unit, {function.address: self._vfio_driver(function) for function in unit})
+            refusals = list(checks.isolation(self._host, self._inventory, unit))
+            for function in job.moving:
+                if not function.on_vfio:
+                    framebuffers = checks.framebuffers(self._host) if framebuffers is None else framebuffers
+                    refusals += checks.leftover_framebuffer(function, framebuffers)
+                    refusals += self._leaving_host(function, selection)
+            if not refusals:
+                self.warnings += checks.bind_warnings(self._host, self._inventory, unit)
+            entries = [self._entries.get(function.address) for function in unit]
+            settled = not job.moving and all(entry and entry.held and not entry.transit for entry in entries)
+            self._add(None if settled else job, unit, refusals)
+        return addresses
+
+    def unbind(self, selection: Selection) -> None:
+        chosen = {
+            function.address
+            for function in map(self._inventory.functions.__getitem__, self._select(selection))
+            if self._is_named(function, selection)
+        }
+        for unit in checks.units(self._inventory, chosen):
+            job = Job(Purpose.UNBIND, unit, dict.fromkeys((function.address for function in unit), None))
+            on_host = [function for function in job.moving if not function.on_vfio]
+            refusals = [notice for function in on_host for notice in self._leaving_host(function, selection)]
+            self._add(job if job.moving else None, unit, refusals)
+
+    def restore(self, selection: Selection) -> None:
+        selected = set(self._select(selection))
+        # Whatever was bound along with a card, for its group's sake, goes back with it.
+        selected.update(
+            other.address
+            for other in checks.outsiders(self._inventory, [self._inventory.functions[a] for a in selected])
+            if other.address in self._entries and not self._inventory.card_of(other.address)
+        )
+        wanted: dict[str, str | None] = {}
+        for address in filter(selected.__contains__, self._inventory.functions):
+            function, entry = self._inventory.functions[address], self._entries.get(address)
+            if entry:
+                wanted[address] = self._original_driver(function, entry)
+                if function.is_primary and is_vfio(entry.original.driver):
+                    message = "It was on vfio before gpu-fabric first saw it, so it stays there."
+                    self.warnings.append(Notice(address, Reason.BEGAN_ON_VFIO, message))
+            elif function.is_primary and (function.on_vfio or function.driver is None):
+                wanted[address] = drivers.loaded_host_driver(self._host, function) or drivers.host_drivers(function)[0]
+        self._give_back(wanted)
+
+    def release(self, keep: Collection[str]) -> None:
+        """Plan the way back for all that the journal holds, except `keep`. Loads no host driver."""
+        wanted: dict[str, str | None] = {}
+        for address, entry in self._entries.items():
+            if address in keep or not (entry.held or entry.transit):
+                continue
+            function = self._inventory.functions[address]
+            wanted[address] = driver = self._original_driver(function, entry)
+            if driver and not is_vfio(driver) and not drivers.loaded_name(self._host, driver):
+                # Unloading that driver would have left it so, and NVIDIA's loads only if it finds a free GPU.
+                wanted[address] = drivers.loaded_host_driver(self._host, function)
+                instead = f"goes to {wanted[address]}" if wanted[address] else "is left free for the next driver"
+                message = f"Its former driver, {driver}, is no longer loaded, so it {instead}."
+                self.warnings.append(Notice(address, Reason.HOST_DRIVER_MISSING, message))
+        self._give_back(wanted)
+
+    def recoveries(self, covered: Collection[str]) -> Iterator[list[Job]]:
+        """For each interrupted move outside `covered`, the ways to end it, best first."""
+        transits = {a: entry.transit for a, entry in self._entries.items() if entry.transit and a not in covered}
+        for unit in checks.units(self._inventory, transits):
+            finish = Job(Purpose.FINISH, unit, {f.address: transits[f.address].goal.driver for f in unit})
+            undo = Job(Purpose.UNDO, unit, {f.address: transits[f.address].start.driver for f in unit})
+            if any(function.stuck for function in unit):
+                yield [undo]
+            else:
+                yield [undo, finish] if finish.moving else [finish]
+
+    def _give_back(self, wanted: dict[str, str | None]) -> None:
+        for unit in checks.units(self._inventory, wanted):
+            job = Job(Purpose.RESTORE, unit, {function.address: wanted[function.address] for function in unit})
+            refusals = []
+            if any(function.on_vfio and not is_vfio(wanted[function.address]) for function in unit):
+                recorded = unit[0].address in self._entries
+                cards = {self._inventory.card_of(function.address) for function in unit}
+                refusals = [
+                    checks.split_group(unit[0].address, other)
+                    for other in checks.outsiders(self._inventory, unit)
+                    if other.is_primary
+                    and other.on_vfio
+                    and self._inventory.card_of(other.address) not in cards
+                    and (not recorded or (other.address in self._entries and self._entries[other.address].held))
+                ]
+            self._add(job, unit, refusals)
+
+    def _add(self, job: Job | None, unit: tuple[Function, ...], refusals: list[Notice]) -> None:
+        near = (*unit, *checks.outsiders(self._inventory, unit))
+        refusals = [checks.stuck(function.address) for function in near if function.stuck] or refusals
+        self.refusals += refusals
+        if job and not refusals:
+            self.jobs.append(job)
+
+    def _select(self, selection: Selection) -> tuple[str, ...]:
+        selected = select(self._inventory, selection)
+        self.refusals += selected.refusals
+        return selected.addresses
+
+    def _is_named(self, function: Function, selection: Selection) -> bool:
+        def names(other: Function) -> bool:
+            return other.address in selection.addresses or other.id in selection.ids
+
+        card = self._inventory.card_of(function.address)
+        return names(function) or (function.is_primary and card is not None and not any(map(names, card.functions)))
+
+    def _leaving_host(self, function: Function, selection: Selection) -> Iterator[Notice]:
+        return checks.leaving_host(self._host, function, allow_boot_display=selection.allow_boot_display)
+
+    def _vfio_driver(self, function: Function) -> str | None:
+        module = drivers.vfio_module(self._host, function)
+        if function.on_vfio and module == drivers.VFIO_PCI:
+            return function.driver  # perhaps a built-in variant, which modules.alias does not list
+        return drivers.loaded_name(self._host, module) or module
+
+    def _original_driver(self, function: Function, entry: Entry) -> str | None:
+        return drivers.loaded_host_driver(self._host, function) if entry.awaits_driver else entry.original.driver

@@ -1,0 +1,253 @@
+"""One run of the binder, from a plan to a report: check, journal, move, journal."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from gpu_fabric.host import BlockedError, HostError
+from gpu_fabric.pci import checks, drivers
+from gpu_fabric.pci.address import address_key
+from gpu_fabric.pci.holders import Holder, holders
+from gpu_fabric.pci.inventory import DEVICES, Function, Inventory, is_vfio
+from gpu_fabric.pci.journal import (
+    Binding,
+    Entry,
+    Journal,
+    Transit,
+    UnwritableJournalError,
+    is_worth_keeping,
+    unwritable,
+)
+from gpu_fabric.pci.mover import Mover, Outcome, Sysfs
+from gpu_fabric.pci.persistence import set_persistence
+from gpu_fabric.pci.plan import Job, Planner, Purpose
+from gpu_fabric.pci.report import Move, Notice, Reason, Report
+
+_RECOVERIES = (Purpose.FINISH, Purpose.UNDO)
+
+
+class Run:
+    def __init__(self, sysfs: Sysfs, inventory: Inventory, journal: Journal, planner: Planner, dry_run: bool) -> None:
+        self._sysfs, self._host, self._inventory = sysfs, sysfs.host, inventory
+        self._journal, self._planner, self._dry_run = journal, planner, dry_run
+        self._refusals, self._warnings = list(planner.refusals), list(planner.warnings)
+        self._load_errors: dict[str, str | None] = {}
+        self._bindings: dict[str, Binding] = {}
+
+    def execute(self) -> Report:
+        jobs = self.prepare()
+        if self._dry_run:
+            after = {a: driver and drivers.likely_name(driver) for job in jobs for a, driver in job.drivers.items()}
+        else:
+            self.apply(jobs)
+            after = {address: self._sysfs.driver(address) for job in jobs for address in job.drivers}
+        for notice in self._refusals:
+            if notice.reason is Reason.STUCK and notice.address:
+                after.pop(notice.address, None)  # its driver link says nothing yet
+        before = {address: self._inventory.functions[address].driver for address in after}
+        moves = [Move(a, before[a], after[a]) for a in sorted(after, key=address_key) if before[a] != after[a]]
+        self._warnings += checks.audio_beside_nvidia(self._inventory, after)
+        refused = {notice.address for notice in self._refusals}
+        warnings = (n for n in self._warnings if n.reason is not Reason.HOST_DRIVER_MISSING or n.address not in refused)
+        return Report(tuple(moves), _ordered(self._refusals), _ordered(warnings))
+
+    def prepare(self) -> list[Job]:
+        """The jobs that pass every check, with their drivers loaded."""
+        planned = self._planner.jobs
+        if not self._dry_run and any(job.moving for job in planned):
+            self._require_write_access(planned)
+            self._host.start_worker()
+        found = holders(self._host, self._inventory, [address for job in planned for address in job.leaving])
+        jobs = []
+        for job in planned:
+            if refusals := self._obstacles(job, found):
+                self._refusals += refusals
+            else:
+                jobs.append(job)
+        for ways in self._planner.recoveries({address for job in jobs for address in job.drivers}):
+            jobs += self._choose_recovery(ways)
+        return jobs
+
+    def apply(self, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if self._record(job)]
+        self._journal.save()
+        work = [(job, Outcome()) for job in jobs]
+        crashes: list[BaseException] = []
+
+        def move(job: Job, outcome: Outcome) -> None:
+            try:
+                vars(outcome).update(vars(self._move(job)))
+            except BaseException as error:
+                crashes.append(error)
+
+        threads = [threading.Thread(target=move, args=item, name="gpu-fabric-move") for item in work]
+        try:
+            for thread in threads:
+                thread.start()
+        finally:
+            _join_all(threads)
+        if crashes:
+            raise crashes[0]
+        for job, outcome in work:
+            self._conclude(job, outcome)
+        try:
+            self._journal.save()
+        except UnwritableJournalError as error:
+            message = f"{error} The moves were made, and the next run records them."
+            self._refusals.append(Notice(None, Reason.JOURNAL_UNWRITABLE, message))
+
+    def _require_write_access(self, jobs: list[Job]) -> None:
+        path = self._host.path(f"{DEVICES}/{jobs[0].functions[0].address}/driver_override")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise HostError(f"Cannot write {path}. Run as root, with the host's /sys writable.")
+
+    def _obstacles(self, job: Job, found: list[Holder]) -> list[Notice]:
+        its = [holder for holder in found if holder.address in job.leaving]
+        others = [holder for holder in its if not (holder.is_persistence_daemon and holder.through == "nvidia")]
+        if others:
+            return list(checks.in_use(self._inventory, others))
+        job.persistent = list(dict.fromkeys(holder.address for holder in its))
+        refusals: dict[str, Notice] = {}
+        for function in job.moving:
+            if name := job.drivers[function.address]:
+                if problem := self._provide(name):
+                    message = f"The driver {drivers.likely_name(name)} is not loaded, and {problem}. "
+                    notice = Notice(function.address, Reason.DRIVER_MISSING, message + drivers.how_to_provide(name))
+                    refusals.setdefault(name, notice)
+                job.drivers[function.address] = drivers.loaded_name(self._host, name) or name
+        return list(refusals.values())
+
+    def _provide(self, name: str) -> str | None:
+        """Have a driver loaded, or say why it cannot be."""
+        if drivers.loaded_name(self._host, name):
+            return None
+        if name not in self._load_errors:
+            if self._dry_run:
+                missing = f"the host has no such module for Linux {self._host.kernel_release()}"
+                self._load_errors[name] = None if drivers.is_installed(self._host, name) else missing
+            else:
+                self._journal.save(even_unchanged=True)  # with a full disk, not even a module is loaded
+                self._load_errors[name] = drivers.load(self._host, name)
+        return self._load_errors[name]
+
+    def _choose_recovery(self, ways: list[Job]) -> list[Job]:
+        if stuck := [function.address for function in ways[0].functions if function.stuck]:
+            self._refusals += map(checks.stuck, stuck)
+            return [] if self._dry_run else ways[:1]
+        obstacles = []
+        for job in ways:
+            refusals = self._obstacles(job, holders(self._host, self._inventory, job.leaving))
+            if not refusals:
+                verb = "finishes" if job.purpose is Purpose.FINISH else "undoes"
+                message = f"An earlier run was cut short while moving this card. This run {verb} that move."
+                self._warnings.append(Notice(job.functions[0].address, Reason.RECOVERED, message))
+                return [job]
+            obstacles.append(refusals)
+        self._refusals += obstacles[0]
+        return []
+
+    def _record(self, job: Job) -> bool:
+        """Put a job into the journal's entries. False if it has to be dropped."""
+        for function in job.functions:
+            if function.stuck:
+                continue
+            marker = self._sysfs.markers / function.address
+            try:
+                if not marker.exists():
+                    self._sysfs.markers.mkdir(exist_ok=True)
+                    marker.touch()
+            except OSError as error:
+                raise unwritable(marker, error) from None
+            try:
+                self._bindings[function.address] = self._sysfs.binding(function.address)
+            except BlockedError:
+                self._refusals.append(checks.stuck(function.address))
+                return False
+            except OSError as error:
+                raise HostError(f"Cannot read {error.filename}: {error.strerror}. Run as root.") from None
+        if job.purpose not in _RECOVERIES:
+            for function in job.functions:
+                self._journal.entries[function.address] = self._entry(job, function)
+        for address in job.persistent:
+            self._journal.entries[address] = replace(self._journal.entries[address], persistence=True)
+        return True
+
+    def _entry(self, job: Job, function: Function) -> Entry:
+        now, driver = self._bindings[function.address], job.drivers[function.address]
+        entry = self._journal.entries.get(function.address)
+        interrupted = entry.transit if entry else None
+        if job.purpose is Purpose.RESTORE:
+            entry = entry or Entry(function.id, Binding(driver, None))
+            exact = driver == entry.original.driver or entry.original.override != entry.original.driver
+            goal = Binding(driver, entry.original.override if exact else None)
+        else:
+            if entry is None or not (entry.held or interrupted):
+                awaits = function.is_primary and now == Binding(None, None)
+                awaits = awaits and not drivers.loaded_host_driver(self._host, function)
+                entry = Entry(function.id, now, awaits_driver=awaits)
+            entry = replace(entry, held=True)
+            goal = now if now.driver == driver and not interrupted else Binding(driver, driver)
+        # After an interruption, the way back leads to where that move began, not to where it stopped.
+        start = interrupted.start if interrupted else now
+        return replace(entry, transit=Transit(start, goal, releases=job.purpose is Purpose.RESTORE))
+
+    def _move(self, job: Job) -> Outcome:
+        transits = {a: transit for a in job.drivers if (transit := self._journal.entries[a].transit)}
+        now = {address: self._bindings[address] for address in transits if address in self._bindings}
+        mover = Mover(self._sysfs, self._inventory, transits, now)
+        if refusals := self._end_persistence(job):
+            outcome = mover.retreat()
+            outcome.refusals[:0] = refusals
+            return outcome
+        if job.purpose is Purpose.UNDO:
+            return mover.retreat()
+        return mover.advance(for_vm=job.purpose is Purpose.BIND and bool(job.moving))
+
+    def _end_persistence(self, job: Job) -> list[Notice]:
+        problems = [problem for a in job.persistent if (problem := set_persistence(self._host, a, False))]
+        give_up = time.monotonic() + (0 if problems else 2)
+        while found := holders(self._host, self._inventory, job.persistent):
+            if time.monotonic() >= give_up:
+                notices = checks.in_use(self._inventory, found)
+                return [replace(notice, message=" ".join([notice.message, *problems])) for notice in notices]
+            time.sleep(0.2)
+        return []
+
+    def _conclude(self, job: Job, outcome: Outcome) -> None:
+        self._refusals += outcome.refusals
+        if not outcome.reached:
+            return
+        for function in job.functions:
+            address = function.address
+            entry = self._journal.entries.pop(address)
+            assert entry.transit
+            if outcome.reached == "goal":
+                held = entry.held and not entry.transit.releases
+            else:
+                held = entry.held and (entry.transit.start != entry.original or is_vfio(entry.original.driver))
+            entry = replace(entry, held=held, transit=None)
+            if entry.persistence and self._sysfs.driver(address) == "nvidia":
+                entry = replace(entry, persistence=False)
+                if problem := set_persistence(self._host, address, True):
+                    self._warnings.append(Notice(address, Reason.PERSISTENCE_OFF, f"{problem} Run it by hand."))
+            if is_worth_keeping(entry, function):
+                self._journal.entries[address] = entry
+
+
+def _join_all(threads: list[threading.Thread]) -> None:
+    """Wait through Ctrl-C too: the lock must outlive every write, and each has a deadline."""
+    interrupt = None
+    for thread in threads:
+        while thread.is_alive():
+            try:
+                thread.join()
+            except KeyboardInterrupt as error:
+                interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def _ordered(notices: Iterable[Notice]) -> tuple[Notice, ...]:
+    return tuple(sorted(dict.fromkeys(notices), key=lambda notice: address_key(notice.address or "")))
