@@ -1,7 +1,7 @@
-"""Admission policies that refuse a request for partitions which the node could only fail later.
+"""Admission policies that refuse a request for GPUs which the node could only fail later.
 
-They concern only the names of partitions and their counter. A pool outside shared mode offers none of those, so the
-policies are right whichever mode a FabricManagerPolicy puts it in.
+Each check concerns names that only one mode offers, or holds in both, so the policies are right whichever mode a
+FabricManagerPolicy puts the pool in.
 
 Users' text reaches these expressions only as a resource name, whose alphabet has no quote or backslash.
 """
@@ -35,7 +35,7 @@ def request_policies(pool: PoolSpec) -> dict[str, Object]:
 
 def _pod_policy(pool: PoolSpec) -> Object:
     every = resources.reserved(pool)
-    watched = json.dumps([*every.partitions.values(), every.counter])
+    watched = json.dumps(every.all())
     asks = f"{watched}.exists(r, r in {_LIMITS_OF_CONTAINER})"
     counter = f"'{every.counter}'"
     lasting = "dyn(object.spec.containers) + variables.init.filter(c, c.?restartPolicy.orValue('') == 'Always')"
@@ -68,14 +68,16 @@ def _pod_policy(pool: PoolSpec) -> Object:
         checks.append((f"variables.limits.all(l, !({counter} in l))", _no_counter(pool)))
     checks.append(
         (
-            "variables.sizes.all(r, !variables.limits.exists(l, r in l) || "
+            f"{watched}.all(r, !variables.limits.exists(l, r in l) || "
             f"variables.lasting.exists(c, r in {_LIMITS_OF_CONTAINER}))",
-            "the kubelet does not report a partition that only an init container holds, so it would be freed while "
-            "in use. Write the same limits in one of the pod's containers too",
+            "the kubelet does not report devices that only an init container holds, so they would count as free "
+            "while in use. Write the same limits in one of the pod's containers too",
         )
     )
+    audio, gpus = (f"quantity(string(l[?'{name}'].orValue('0')))" for name in (every.audio, every.gpus))
+    checks.append((f"variables.limits.all(l, !{audio}.isGreaterThan({gpus}))", _audio_needs_gpus(pool)))
     return _policy(
-        [_rule("", "pods", "CREATE")], {"asks-for-partitions": f"{_CONTAINERS}.exists(c, {asks})"}, variables, checks
+        [_rule("", "pods", "CREATE")], {"asks-for-devices": f"{_CONTAINERS}.exists(c, {asks})"}, variables, checks
     )
 
 
@@ -84,7 +86,8 @@ def _vm_policy(pool: PoolSpec) -> Object:
     variables = {
         "sizes": _sizes(pool),
         "domain": _VM_DOMAIN,
-        "asked": f"({_VM_DEVICES}).map(d, d.?deviceName.orValue('')).filter(r, r in variables.sizes)",
+        "devices": f"({_VM_DEVICES}).map(d, d.?deviceName.orValue(''))",
+        "asked": "variables.devices.filter(r, r in variables.sizes)",
         "counter": f"string(variables.domain.?resources.?limits[?'{every.counter}'].orValue(''))",
     }
     checks = [
@@ -106,6 +109,8 @@ def _vm_policy(pool: PoolSpec) -> Object:
         checks.append((f"!('{name}' in variables.asked) || ({right})", message))
     if not _is_flexible(pool):
         checks.append(("variables.counter == ''", _no_counter(pool)))
+    audio, gpus = (f"variables.devices.filter(r, r == '{name}').size()" for name in (every.audio, every.gpus))
+    checks.append((f"{audio} <= {gpus}", _audio_needs_gpus(pool)))
     # A VM from before a change of layout can still be stopped, relabelled and deleted.
     changed = "request.operation == 'CREATE' || dyn(object).spec.?template != dyn(oldObject).spec.?template"
     has_domain = "dyn(object).spec.?template.?spec.?domain.hasValue() || dyn(object).spec.?domain.hasValue()"
@@ -147,6 +152,11 @@ def _not_in_layout(pool: PoolSpec, size: int) -> str:
 
 def _no_counter(pool: PoolSpec) -> str:
     return f"pool {pool.name} has a fixed layout and offers no counter. Remove {resources.reserved(pool).counter}"
+
+
+def _audio_needs_gpus(pool: PoolSpec) -> str:
+    every = resources.reserved(pool)
+    return f"{every.audio} is the audio function of a card that you have. Ask for at least as many of {every.gpus}"
 
 
 def _rule(group: str, resource: str, *operations: str) -> Object:

@@ -1,0 +1,45 @@
+"""What KubeVirt's configuration must hold before a VM can have a pool's GPUs.
+
+It follows from declarations alone. A node's status is no source, since a compromised agent could forge it.
+"""
+
+from collections.abc import Iterable
+
+from gpu_fabric.manifests.common import Object
+from gpu_fabric.spec import resources, roles
+from gpu_fabric.spec.pool import PoolSpec
+
+__all__ = ["feature_gates", "pci_host_devices"]
+
+# KubeVirt demands a selector, but ignores it for a resource that someone else provides. No device has this one.
+_ANY_DEVICE = "10DE:FFFF"
+
+
+def feature_gates(pools: Iterable[PoolSpec]) -> list[str]:
+    gates = set()
+    for pool in pools:
+        if pool.workload != "kubevirt":
+            continue
+        offered = resources.resources(pool)
+        if offered.nvswitches or offered.audio:
+            gates.add("HostDevices")
+        if roles.publisher(pool) == "dra":
+            gates.add("GPUsWithDRA")
+    return sorted(gates)
+
+
+def pci_host_devices(pools: Iterable[PoolSpec]) -> list[Object]:
+    """The entries of `permittedHostDevices.pciHostDevices`. GPUs that come by DRA need none."""
+    entries: set[tuple[str, str]] = set()
+    for pool in pools:
+        if pool.workload != "kubevirt":
+            continue
+        offered = resources.resources(pool)
+        selectors = [pci_id.upper() for pci_id in pool.devices.ids or ()] or [_ANY_DEVICE]
+        for name in filter(None, (offered.gpus, *offered.partitions.values())):
+            entries.update((name, selector) for selector in selectors)
+        entries.update((name, _ANY_DEVICE) for name in (offered.nvswitches, offered.audio) if name)
+    return [
+        {"pciVendorSelector": selector, "resourceName": name, "externalResourceProvider": True}
+        for name, selector in sorted(entries)
+    ]
