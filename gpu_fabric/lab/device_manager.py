@@ -1,0 +1,300 @@
+"""The simulated kubelet's device manager. It speaks the real gRPC APIs, and keeps the real one's awkward habits."""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpu_fabric.publish import wire
+
+import grpc  # isort: skip  (gpu_fabric.publish configures it first)
+
+Pod = Mapping[str, Any]
+
+_PRE_START_SECONDS = 30.0
+_DIAL_SECONDS = 10.0
+_FORGETFUL_SECONDS = 0.5
+_LIST_BURST = 10
+_LISTS_PER_SECOND = 100
+
+
+class AdmissionError(Exception):
+    """The pod ends Failed, with reason UnexpectedAdmissionError and this message."""
+
+
+class PreStartError(Exception):
+    """The pod stays Pending, with reason CreateContainerConfigError and this message. Try again later."""
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What the pod's containers get. `addresses` are the PCI functions that a VM in it would be given."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    device_paths: tuple[str, ...] = ()
+    cdi_devices: tuple[str, ...] = ()
+    addresses: tuple[str, ...] = ()
+
+
+@dataclass
+class _Plugin:
+    channel: grpc.Channel
+    options: Any
+
+
+@dataclass
+class _Admitted:
+    pod: Pod
+    claims: Sequence[Mapping[str, Any]]
+    ids: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """By container and resource."""
+    edits: list[Any] = field(default_factory=list)
+
+
+class DeviceManager:
+    """Thread-safe. `on_change` is called, from any thread, when capacity or allocatable may have changed."""
+
+    def __init__(self, host_root: Path, on_change: Callable[[], None] = lambda: None) -> None:
+        self._root = host_root
+        self._on_change = on_change
+        self._lock = threading.RLock()
+        self._admitting = threading.Lock()
+        self._random = random.Random(0)
+        self._servers: list[grpc.Server] = []
+        self._plugins: dict[str, _Plugin] = {}
+        self._health: dict[str, dict[str, bool]] = {}
+        self._pods: dict[str, _Admitted] = {}
+        self._forgetful_until = 0.0
+        self._tokens, self._tokens_at = float(_LIST_BURST), time.monotonic()
+
+    def start(self) -> None:
+        """Like the kubelet, it first deletes every plugin's socket."""
+        for socket in (wire.REGISTRATION_SOCKET, wire.POD_RESOURCES_SOCKET):
+            (self._root / socket).parent.mkdir(parents=True, exist_ok=True)
+        for path in (self._root / wire.PLUGIN_FOLDER).iterdir():
+            if path.is_socket():
+                path.unlink(missing_ok=True)
+        self._forgetful_until = time.monotonic() + _FORGETFUL_SECONDS if self._pods else 0.0
+        lister: dict[wire.Method, wire.Handler] = {
+            wire.LIST_PODS: self._list,
+            wire.LIST_ALLOCATABLE: self._list_healthy,
+        }
+        self._servers = [
+            wire.listen(self._root / wire.POD_RESOURCES_SOCKET, lister),
+            wire.listen(self._root / wire.REGISTRATION_SOCKET, {wire.REGISTER: self._register}),
+        ]
+
+    def stop(self) -> None:
+        """Admitted pods are remembered, as by the kubelet's checkpoint."""
+        servers, self._servers = self._servers, []
+        for server in servers:
+            server.stop(None).wait()
+        with self._lock:
+            plugins, self._plugins = self._plugins, {}
+            self._health = {resource: {} for resource in self._health}
+        for plugin in plugins.values():
+            plugin.channel.close()
+
+    def restart(self) -> None:
+        """For a moment afterwards, `List` succeeds and shows no pod."""
+        self.stop()
+        self.start()
+        self._on_change()
+
+    def capacity(self) -> dict[str, int]:
+        with self._lock:
+            return {resource: len(health) for resource, health in self._health.items()}
+
+    def allocatable(self) -> dict[str, int]:
+        with self._lock:
+            return {resource: sum(health.values()) for resource, health in self._health.items()}
+
+    def admit(self, pod: Pod, claims: Sequence[Mapping[str, Any]] = ()) -> Admission:
+        """Call it for every pod, with its allocated ResourceClaims. A repeat changes nothing. Raises AdmissionError."""
+        with self._admitting:
+            with self._lock:
+                known = _key(pod) in self._pods
+                admitted = self._pods.setdefault(_key(pod), _Admitted(pod, claims))
+            if not known:
+                try:
+                    for container, resource, count in self._requests(pod):
+                        self._allocate(admitted, container, resource, count)
+                except AdmissionError as error:
+                    self.remove(pod)
+                    raise AdmissionError(f"Allocate failed due to {error}, which is unexpected") from None
+            return self._admission(admitted)
+
+    def pre_start(self, pod: Pod) -> None:
+        """Call it before every start of the pod's containers. Raises PreStartError."""
+        with self._lock:
+            calls = [(r, self._plugins.get(r), ids) for (_, r), ids in self._pods[_key(pod)].ids.items()]
+        for resource, plugin, ids in calls:
+            if plugin is None:
+                raise PreStartError(f"endpoint not found in cache for a registered resource: {resource}")
+            if plugin.options.pre_start_required:
+                try:
+                    wire.PRE_START.call(plugin.channel, {"ids": ids}, timeout=_PRE_START_SECONDS)
+                except (grpc.RpcError, ValueError) as error:
+                    raise PreStartError(f"device plugin PreStartContainer rpc failed with err: {_go(error)}") from None
+
+    def remove(self, pod: Pod) -> None:
+        """The pod has ended or been deleted."""
+        with self._lock:
+            self._pods.pop(_key(pod), None)
+
+    def _requests(self, pod: Pod) -> Iterator[tuple[str, str, int]]:
+        for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
+            limits = list(container.get("resources", {}).get("limits", {}).items())
+            for resource, count in self._random.sample(limits, len(limits)):
+                if resource in self._health and int(count):
+                    yield container["name"], resource, int(count)
+
+    def _allocate(self, admitted: _Admitted, container: str, resource: str, count: int) -> None:
+        with self._lock:
+            plugin = self._plugins.get(resource)
+            healthy = {device for device, ok in self._health[resource].items() if ok}
+            used = {i for pod in self._pods.values() for (_, r), ids in pod.ids.items() if r == resource for i in ids}
+        if plugin is None or not healthy:
+            raise AdmissionError(f"no healthy devices present; cannot allocate unhealthy devices {resource}")
+        chosen, free = _reusable(admitted, resource)[:count], sorted(healthy - used)
+        if len(chosen) + len(free) < count:
+            raise AdmissionError(
+                f"requested number of devices unavailable for {resource}. Requested: {count}, Available: {len(free)}"
+            )
+        self._random.shuffle(free)
+        try:
+            if len(chosen) < count and plugin.options.preferred_allocation_available:
+                wish = {"available": free + chosen, "required": chosen, "size": count}
+                preferred = wire.PREFER.call(plugin.channel, {"containers": [wish]}, timeout=None).containers[0].ids
+                free.sort(key=lambda device: device not in preferred)
+            chosen = self._random.sample((chosen + free)[:count], count)
+            answer = wire.ALLOCATE.call(plugin.channel, {"containers": [{"ids": chosen}]}, timeout=None)
+        except (grpc.RpcError, ValueError) as error:
+            raise AdmissionError(_go(error)) from None
+        with self._lock:
+            admitted.ids[container, resource] = chosen
+            admitted.edits.append(answer.containers[0])
+
+    def _admission(self, admitted: _Admitted) -> Admission:
+        env = {pair.key: pair.value for edits in admitted.edits for pair in edits.env}
+        paths = sorted({node.host_path for edits in admitted.edits for node in edits.nodes})
+        cdi = sorted({device.name for edits in admitted.edits for device in edits.cdi_devices})
+        # KubeVirt reads the variable of each resource that the VM asks for. Kata takes what is behind the nodes.
+        asked = {f"PCI_RESOURCE_{r.upper().replace('/', '_').replace('.', '_')}" for _, r in admitted.ids}
+        addresses = {a for key in asked & env.keys() for a in env[key].split(",")} or self._functions_behind(paths)
+        return Admission(env, tuple(paths), tuple(cdi), tuple(sorted(addresses)))
+
+    def _functions_behind(self, paths: Sequence[str]) -> set[str]:
+        names = {path.rpartition("/")[2] for path in paths if path.startswith("/dev/vfio/")}
+        return {
+            function.name
+            for function in (self._root / "sys/bus/pci/devices").glob("*")
+            if "vfio" in (function / "driver").resolve().name
+            and names & {(function / "iommu_group").resolve().name, *(c.name for c in function.glob("vfio-dev/*"))}
+        }
+
+    def _register(self, request: Any, context: grpc.ServicerContext) -> wire.Fields:
+        if request.version != wire.API_VERSION:
+            context.abort(grpc.StatusCode.UNKNOWN, f'requested API version "{request.version}" is not supported')
+        channel = wire.connect(self._root / wire.PLUGIN_FOLDER / request.endpoint)
+        try:
+            plugin = _Plugin(channel, wire.GET_OPTIONS.call(channel, timeout=_DIAL_SECONDS))
+        except grpc.RpcError as error:
+            channel.close()
+            context.abort(grpc.StatusCode.UNKNOWN, f"failed to dial device plugin: {_go(error)}")
+        with self._lock:
+            self._plugins[request.resource] = plugin
+        threading.Thread(target=self._watch, args=(request.resource, plugin), daemon=True).start()
+        return {}
+
+    def _watch(self, resource: str, plugin: _Plugin) -> None:
+        kubelet = self._servers
+        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel is closed
+            for update in wire.LIST_AND_WATCH.call(plugin.channel, timeout=None):
+                with self._lock:
+                    if kubelet is not self._servers:
+                        break
+                    self._health[resource] = {device.id: device.health == wire.HEALTHY for device in update.devices}
+                self._on_change()
+        plugin.channel.close()
+        with self._lock:
+            if kubelet is not self._servers:
+                return
+            # The kubelet disconnects by resource name, so an old plugin's exit takes its successor along.
+            current = self._plugins.pop(resource, None)
+            self._health[resource] = dict.fromkeys(self._health.get(resource, ()), False)
+        if current is not None:
+            current.channel.close()
+        self._on_change()
+
+    def _limit_rate(self, context: grpc.ServicerContext) -> None:
+        now = time.monotonic()
+        self._tokens = min(_LIST_BURST, self._tokens + (now - self._tokens_at) * _LISTS_PER_SECOND)
+        self._tokens_at = now
+        if self._tokens < 1:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        self._tokens -= 1
+
+    def _list(self, _request: Any, context: grpc.ServicerContext) -> wire.Fields:
+        with self._lock:
+            self._limit_rate(context)
+            forgetful = time.monotonic() < self._forgetful_until
+            return {"pods": [] if forgetful else [_listed(admitted) for admitted in self._pods.values()]}
+
+    def _list_healthy(self, _request: Any, context: grpc.ServicerContext) -> wire.Fields:
+        with self._lock:
+            self._limit_rate(context)
+            healthy = [(resource, i) for resource, health in self._health.items() for i, ok in health.items() if ok]
+        return {"devices": [{"resource": resource, "ids": [device]} for resource, device in healthy]}
+
+
+def _key(pod: Pod) -> str:
+    metadata = pod["metadata"]
+    return str(metadata.get("uid") or f"{metadata['namespace']}/{metadata['name']}")
+
+
+def _lasting_containers(pod: Pod) -> list[str]:
+    sidecars = [c for c in pod["spec"].get("initContainers", ()) if c.get("restartPolicy") == "Always"]
+    return [container["name"] for container in (*sidecars, *pod["spec"]["containers"])]
+
+
+def _reusable(admitted: _Admitted, resource: str) -> list[str]:
+    """An init container's devices pass to the containers after it."""
+    lasting = _lasting_containers(admitted.pod)
+    held = [(container in lasting, i) for (container, r), ids in admitted.ids.items() if r == resource for i in ids]
+    return sorted({i for lasts, i in held if not lasts} - {i for lasts, i in held if lasts})
+
+
+def _listed(admitted: _Admitted) -> wire.Fields:
+    claims = [
+        {
+            "name": claim["metadata"]["name"],
+            "namespace": claim["metadata"]["namespace"],
+            "devices": [
+                {key: result[key] for key in ("driver", "pool", "device")}
+                for result in claim["status"]["allocation"]["devices"]["results"]
+            ],
+        }
+        for claim in admitted.claims
+    ]
+    containers = [
+        {
+            "name": name,
+            "devices": [{"resource": r, "ids": [i]} for (c, r), ids in admitted.ids.items() if c == name for i in ids],
+            "claims": claims,
+        }
+        for name in _lasting_containers(admitted.pod)
+    ]
+    metadata = admitted.pod["metadata"]
+    return {"name": metadata["name"], "namespace": metadata["namespace"], "containers": containers}
+
+
+def _go(error: Exception) -> str:
+    """An error as the kubelet words it."""
+    if not isinstance(error, grpc.RpcError):
+        return "rpc error: code = Canceled desc = grpc: the client connection is closing"
+    return f"rpc error: code = {error.code().name.title().replace('_', '')} desc = {error.details()}"
