@@ -149,6 +149,11 @@ def in_use(inventory: Inventory, found: Iterable[Holder]) -> Iterator[Notice]:
             yield Notice(address, Reason.IN_USE, f"It is open through {driver} in {who}. Stop that, or wait for it.")
 
 
+def driver_missing(address: str | None, name: str, problem: str) -> Notice:
+    message = f"The driver {drivers.likely_name(name)} is not loaded, and {problem}. {drivers.how_to_provide(name)}"
+    return Notice(address, Reason.DRIVER_MISSING, message)
+
+
 def stuck(address: str) -> Notice:
     return Notice(
         address,

@@ -49,15 +49,16 @@ def loaded_host_driver(host: Host, function: Function) -> str | None:
     return next((driver for driver in host_drivers(function) if loaded_name(host, driver)), None)
 
 
-def is_installed(host: Host, name: str) -> bool:
-    """Whether modprobe could find a driver's module."""
+def why_not_loadable(host: Host, name: str) -> str | None:
+    """What `load` would probably return, found by reading alone."""
     module = _module_of(name)
-    folder = _modules_folder(host)
-    pattern = re.sub("[-_]", "[-_]", re.escape(module).replace("\\-", "-"))
-    return bool(
-        re.search(rf"(?:^|/){pattern}\.ko[.a-z]*:", host.read(f"{folder}/modules.dep") or "", re.MULTILINE)
-        or re.search(rf" {pattern}\s*$", host.read(f"{folder}/modules.alias") or "", re.MULTILINE)
+    dependencies, aliases = (
+        (host.read(f"{_modules_folder(host)}/{listing}") or "").replace("-", "_")
+        for listing in ("modules.dep", "modules.alias")
     )
+    if f"/{module}.ko" in f"/{dependencies}".replace("\n", "/") or module in aliases.split():
+        return None
+    return f"the host has no such module for Linux {host.kernel_release()}"
 
 
 def load(host: Host, name: str) -> str | None:

@@ -82,6 +82,8 @@ class Planner:
 
     def restore(self, selection: Selection) -> None:
         selected = set(self._select(selection))
+        if not selection.ids and not selection.addresses:
+            selected.update(address for address, entry in self._entries.items() if entry.held)
         # Whatever was bound along with a card, for its group's sake, goes back with it.
         selected.update(
             other.address

@@ -38,6 +38,10 @@ class Reason(StrEnum):
     PERSISTENCE_OFF = "PersistenceOff"
     RECOVERED = "Recovered"
     SHARED_GROUP = "SharedGroup"
+    # Only from `diagnose`.
+    NO_INTERRUPT_REMAPPING = "NoInterruptRemapping"
+    NO_KVM = "NoKvm"
+    NOT_ROOT = "NotRoot"
 
 
 _WAITING = {Reason.IN_USE, Reason.FABRIC_MANAGER_ACTIVE, Reason.ANOTHER_RUN}

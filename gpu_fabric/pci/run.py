@@ -113,9 +113,7 @@ class Run:
         for function in job.moving:
             if name := job.drivers[function.address]:
                 if problem := self._provide(name):
-                    message = f"The driver {drivers.likely_name(name)} is not loaded, and {problem}. "
-                    notice = Notice(function.address, Reason.DRIVER_MISSING, message + drivers.how_to_provide(name))
-                    refusals.setdefault(name, notice)
+                    refusals.setdefault(name, checks.driver_missing(function.address, name, problem))
                 job.drivers[function.address] = drivers.loaded_name(self._host, name) or name
         return list(refusals.values())
 
@@ -125,8 +123,7 @@ class Run:
             return None
         if name not in self._load_errors:
             if self._dry_run:
-                missing = f"the host has no such module for Linux {self._host.kernel_release()}"
-                self._load_errors[name] = None if drivers.is_installed(self._host, name) else missing
+                self._load_errors[name] = drivers.why_not_loadable(self._host, name)
             else:
                 self._journal.save(even_unchanged=True)  # with a full disk, not even a module is loaded
                 self._load_errors[name] = drivers.load(self._host, name)

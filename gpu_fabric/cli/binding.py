@@ -1,0 +1,161 @@
+"""`bind`, `restore` and `unbind`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_fabric.cli.host_options import host_root_option, json_option, open_host, resolve_state_dir, state_dir_option
+from gpu_fabric.host import HostError
+from gpu_fabric.pci import Binder, Notice, Report, Selection, normalize_address
+
+__all__ = ["bind", "restore", "unbind"]
+
+_Action = Callable[[Binder, Selection, bool], Report]
+
+
+class _GoFlagsCommand(click.Command):
+    """Also takes the spellings that vfio-manage's flag parser does: `-all`, `--all=true`, `-d=ADDR`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {name.lstrip("-"): p for p in self.params if isinstance(p, click.Option) for name in p.opts}
+        translated = []
+        for argument in args:
+            match = re.fullmatch(r"--?([a-z-]+)(?:=(.*))?", argument)
+            if not match or not (option := options.get(match[1])):
+                translated.append(argument)
+            elif match[2] is None:
+                translated.append(option.opts[0])
+            elif not option.is_flag:
+                translated += [option.opts[0], match[2]]
+            elif click.BOOL.convert(match[2], option, ctx):
+                translated.append(option.opts[0])
+            else:
+                translated += option.secondary_opts
+        return super().parse_args(ctx, translated)
+
+
+def _addresses(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return tuple(map(normalize_address, values))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+device_option = click.option(
+    "--device-id",
+    "-d",
+    "addresses",
+    multiple=True,
+    callback=_addresses,
+    metavar="ADDR",
+    help="A PCI address, as lspci or nvidia-smi prints it. May be repeated.",
+)
+boot_display_option = click.option(
+    "--allow-boot-display", is_flag=True, help="Take the boot display too, though the host's console goes dark."
+)
+
+
+def nvswitches_option(verb: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        f"--{verb}-nvswitches/--no-{verb}-nvswitches",
+        "nvswitches",
+        envvar="BIND_NVSWITCHES",
+        show_envvar=True,
+        help="With every GPU, take every NVSwitch too.",
+    )
+
+
+def notice_lines(label: str, notices: Iterable[Notice]) -> list[str]:
+    """One line for each message, with all the addresses that it is about."""
+    addresses: dict[tuple[str, str], list[str]] = {}
+    for notice in notices:
+        addresses.setdefault((notice.reason, notice.message), []).extend(filter(None, [notice.address]))
+    return [
+        f"{label} {', '.join(about) or 'host'}: {reason}: {message}" for (reason, message), about in addresses.items()
+    ]
+
+
+def _command(name: str, action: _Action, summary: str) -> click.Command:
+    @click.command(name, cls=_GoFlagsCommand, help=summary)
+    @click.option("--all", "-a", "everything", is_flag=True, help="Every NVIDIA GPU.")
+    @device_option
+    @nvswitches_option(name)
+    @click.option("--dry-run", is_flag=True, help="Only read, and say what would happen.")
+    @click.option(
+        "--timeout",
+        type=click.IntRange(1, 3600),
+        default=30,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long a driver may take over one function, and how long to wait for another run.",
+    )
+    @host_root_option
+    @state_dir_option
+    @json_option
+    def command(
+        everything: bool,
+        addresses: tuple[str, ...],
+        nvswitches: bool,
+        dry_run: bool,
+        timeout: int,
+        host_root: Path,
+        state_dir: Path | None,
+        as_json: bool,
+        allow_boot_display: bool = False,
+    ) -> None:
+        if everything == bool(addresses):
+            raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
+        try:
+            host = open_host(host_root)
+        except HostError as error:
+            raise click.ClickException(str(error)) from None
+        # As in vfio-manage, BIND_NVSWITCHES in the environment must not widen a request for one device.
+        selection = Selection((), addresses, nvswitches and everything, allow_boot_display)
+        report = action(Binder(host, resolve_state_dir(host, state_dir), timeout=timeout), selection, dry_run)
+        _show(report, dry_run, as_json)
+        raise SystemExit(0 if report.ok else 1)
+
+    return command if name == "restore" else boot_display_option(command)
+
+
+def _show(report: Report, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report.to_json(), indent=2))
+    else:
+        for move in report.moves:
+            click.echo(f"{move.address}  {move.from_driver or '(none)'} -> {move.to_driver or '(none)'}")
+    for line in (*notice_lines("warning", report.warnings), *notice_lines("refused", report.refusals)):
+        click.echo(line, err=True)
+    if dry_run:
+        click.echo("Dry run: nothing was changed.", err=True)
+    elif report.ok and not report.moves:
+        click.echo("Nothing to move.", err=True)
+
+
+bind = _command(
+    "bind",
+    Binder.bind,
+    """Move whole cards to vfio.
+
+    Every function of a card moves, and cards move in parallel. A card that cannot move is refused before anything of
+    it is touched, and the others carry on.""",
+)
+restore = _command(
+    "restore",
+    Binder.restore,
+    """Give cards back the drivers they had.
+
+    Undoes `bind` and `unbind`; --all covers every NVSwitch that they moved. A GPU that the journal does not know goes
+    to its host driver, and its other functions stay as they are.""",
+)
+unbind = _command(
+    "unbind",
+    Binder.unbind,
+    """Take functions off their drivers.
+
+    Only the functions given are touched, and they are left with no driver. `restore` undoes that.""",
+)

@@ -1,0 +1,162 @@
+"""`inventory` and `doctor`."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_fabric.cli.binding import boot_display_option, device_option, notice_lines, nvswitches_option
+from gpu_fabric.cli.host_options import host_root_option, json_option, open_host, resolve_state_dir, state_dir_option
+from gpu_fabric.host import HostError
+from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, Selection, diagnose, holders
+
+__all__ = ["doctor", "inventory"]
+
+_MODELS = {
+    "10de:20b0": "A100",
+    "10de:20b2": "A100",
+    "10de:2330": "H100",
+    "10de:2335": "H200",
+    "10de:2342": "GH200",
+    "10de:2348": "GH200",
+    "10de:2901": "B200",
+    "10de:2941": "GB200",
+    "15b3:1021": "ConnectX-7",
+}
+
+
+@click.command()
+@host_root_option
+@state_dir_option
+@json_option
+def inventory(host_root: Path, state_dir: Path | None, as_json: bool) -> None:
+    """Show this host's GPUs and NVSwitches, with their groups and drivers."""
+    try:
+        host = open_host(host_root)
+        found = Binder(host, resolve_state_dir(host, state_dir)).scan()
+    except HostError as error:
+        raise click.ClickException(str(error)) from None
+    held = holders(host, found, [address for card in found.cards for address in card.addresses])
+    click.echo(json.dumps(_as_json(found, held), indent=2) if as_json else "\n".join(_tree(found, held)))
+
+
+@click.command()
+@device_option
+@nvswitches_option("bind")
+@boot_display_option
+@host_root_option
+@state_dir_option
+@json_option
+def doctor(
+    addresses: tuple[str, ...],
+    nvswitches: bool,
+    allow_boot_display: bool,
+    host_root: Path,
+    state_dir: Path | None,
+    as_json: bool,
+) -> None:
+    """Say what stands in the way of passthrough on this host.
+
+    Looks at every GPU, or at those given. Changes nothing. Exit status 1 means that something must be fixed.
+    """
+    selection = Selection((), addresses, nvswitches and not addresses, allow_boot_display)
+    try:
+        host = open_host(host_root)
+        diagnosis = diagnose(host, resolve_state_dir(host, state_dir), selection)
+    except HostError as error:
+        raise click.ClickException(str(error)) from None
+    if as_json:
+        document = {
+            "ready": not diagnosis.refusals,
+            "passed": diagnosis.passed,
+            "refusals": [notice.to_json() for notice in diagnosis.refusals],
+            "warnings": [notice.to_json() for notice in diagnosis.warnings],
+        }
+        click.echo(json.dumps(document, indent=2))
+    else:
+        lines = [f"ok      {line}" for line in diagnosis.passed]
+        lines += notice_lines("warning", diagnosis.warnings) + notice_lines("problem", diagnosis.refusals)
+        click.echo("\n".join(lines))
+    raise SystemExit(1 if diagnosis.refusals else 0)
+
+
+def _as_json(found: Inventory, held: Sequence[Holder]) -> dict[str, Any]:
+    def describe(function: Function) -> dict[str, Any]:
+        return {
+            "address": function.address,
+            "id": function.id,
+            "class": function.class_code,
+            "kind": function.kind,
+            "driver": function.driver,
+            "group": function.group,
+            "numa": function.numa,
+            "cdev": function.cdev,
+            "bootDisplay": function.boot_display,
+            "enabledVfs": function.enabled_vfs,
+            "stuck": function.stuck,
+            "holders": [
+                {"pid": h.pid, "command": h.command, "through": h.through, "pod": h.pod, "podUid": h.pod_uid}
+                for h in held
+                if h.address == function.address
+            ],
+        }
+
+    groups = {function.group for card in found.cards for function in card.functions}
+    return {
+        "iommu": found.has_iommu,
+        "cards": [
+            {"address": card.address, "kind": card.kind, "functions": list(map(describe, card.functions))}
+            for card in found.cards
+        ],
+        "groups": [
+            {
+                "number": number,
+                "members": [{"address": m.address, "id": m.id, "kind": m.kind, "driver": m.driver} for m in members],
+            }
+            for number, members in found.groups.items()
+            if number in groups
+        ],
+    }
+
+
+def _tree(found: Inventory, held: Sequence[Holder]) -> Iterator[str]:
+    iommu = "IOMMU on" if found.has_iommu else "IOMMU off (see `gpu-fabric doctor`)"
+    yield f"{_count(len(found.gpus), 'GPU', 's')}, {_count(len(found.nvswitches), 'NVSwitch', 'es')}, {iommu}"
+    by_node = sorted(found.cards, key=lambda card: (card.primary.numa is None, card.primary.numa or 0))
+    for node, group in itertools.groupby(by_node, key=lambda card: card.primary.numa):
+        yield "NUMA node unknown" if node is None else f"NUMA node {node}"
+        cards = list(group)
+        for card in cards:
+            branch, stem = ("└─", "  ") if card is cards[-1] else ("├─", "│ ")
+            yield f"{branch} {_line(card.primary, held)}"
+            children = [_line(function, held) for function in card.functions if function is not card.primary]
+            children += [f"shares its group with {_line(other, ())}" for other in _neighbours(found, card)]
+            for child in children:
+                yield f"{stem} {'└─' if child is children[-1] else '├─'} {child}"
+
+
+def _neighbours(found: Inventory, card: Card) -> list[Function]:
+    members = (member for address in card.addresses for member in found.group_of(address))
+    return [member for member in dict.fromkeys(members) if member.address not in card.addresses]
+
+
+def _line(function: Function, held: Sequence[Holder]) -> str:
+    users = [str(holder) for holder in held if holder.address == function.address]
+    cells = [
+        function.address,
+        f"{function.kind:<8}",
+        " ".join(filter(None, [function.id, _MODELS.get(function.id)])),
+        "no group" if function.group is None else f"group {function.group:<3}",
+        "STUCK" if function.stuck else function.driver or "no driver",
+        "boot display" if function.boot_display else "",
+        _count(function.enabled_vfs, "VF", "s") if function.enabled_vfs else "",
+        f"in use by {', '.join(users)}" if users else "",
+    ]
+    return "  ".join(filter(None, cells))
+
+
+def _count(number: int, noun: str, plural: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"
