@@ -1,0 +1,116 @@
+"""Merging a user's settings with ours. Neither side wins: a conflict is an error that names both values."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from gpu_fabric.spec.node_image_needs import Needs
+from gpu_fabric.spec.node_image_rules import label_problem
+from gpu_fabric.spec.problems import KeyPath, Problem
+from gpu_fabric.spec.values import LABEL_KEY_PATTERN
+
+_LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?")
+_IDENTIFYING_KEYS = ("path", "name", "key")
+_LONGEST_QUOTED_VALUE = 200
+
+
+class Merger:
+    """Collects every problem, so that all are reported together."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+        self.problems: list[Problem] = []
+        self.warnings: list[Problem] = []
+
+    def merge(self, ours: Any, theirs: Any, path: KeyPath = ()) -> Any:
+        """Mappings are joined. Our list items come first, and items with the same path, name or key are merged."""
+        if theirs is None:
+            return ours
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            return theirs | {key: self.merge(value, theirs.get(key), (*path, key)) for key, value in ours.items()}
+        if isinstance(ours, list) and isinstance(theirs, list):
+            return self._merge_lists(ours, theirs, path)
+        if isinstance(ours, dict | list):
+            shape = "mapping" if isinstance(ours, dict) else "list"
+            self.refuse(path, f"cannot be merged with {_quote(ours)}; write a {shape}", theirs)
+        elif scalar_text(ours) != scalar_text(theirs):
+            self.conflict(path, ours, theirs)
+        return ours
+
+    def _merge_lists(self, ours: list[Any], theirs: list[Any], path: KeyPath) -> list[Any]:
+        merged, identities = list(ours), [_identity(item) for item in ours]
+        for index, item in enumerate(theirs):
+            if _identity(item) in identities:
+                place = identities.index(_identity(item))
+                merged[place] = self.merge(merged[place], item, (*path, index))
+            else:
+                merged.append(item)
+        return merged
+
+    def conflict(self, path: KeyPath, ours: object, theirs: object) -> None:
+        self.refuse(path, f"conflicts with {_quote(ours)}, which the pool needs; remove it, or change the pool", theirs)
+
+    def refuse(self, path: KeyPath, message: str, given: object = None) -> None:
+        if (problem := Problem(path, message, given)) not in self.problems[-100:]:
+            self.problems.append(problem)
+
+    def warn(self, path: KeyPath, message: str, given: object = None) -> None:
+        self.warnings.append(Problem(path, message, given))
+
+    def check_kernel_arguments(self, arguments: Iterable[object], path: KeyPath) -> None:
+        for argument in " ".join(map(scalar_text, arguments)).split():
+            if ours := self._needs.clash(argument):
+                self.refuse(path, f"conflicts: the pool needs {ours}; remove it, or change the pool", argument)
+
+    def check_labels(self, labels: dict[str, Any], path: KeyPath) -> None:
+        """One bad label keeps a kubelet from registering."""
+        for key, value in labels.items():
+            if len(key) > 317 or not re.fullmatch(LABEL_KEY_PATTERN, key):
+                self.refuse((*path, key), "is not a label key; write it like example.com/team")
+            elif reason := label_problem(key):
+                self.refuse((*path, key), reason, value)
+            elif not _LABEL_VALUE.fullmatch(scalar_text(value)):
+                fix = "is not a label value; use at most 63 letters, digits and inner dots, hyphens or underscores"
+                self.refuse((*path, key), fix, value)
+
+    def mapping_at(self, data: Any, *path: str) -> dict[str, Any]:
+        found: dict[str, Any] = self._at(data, path, {}, "a mapping")
+        return found
+
+    def list_at(self, data: Any, *path: str) -> list[Any]:
+        found: list[Any] = self._at(data, path, [], "a list")
+        return found
+
+    def _at(self, data: Any, path: tuple[str, ...], empty: Any, shape: str) -> Any:
+        found = value_at(data, *path)
+        if found is not None and not isinstance(found, type(empty)):
+            self.refuse(path, f"has the wrong type; write {shape}", found)
+        return found if isinstance(found, type(empty)) else empty
+
+
+def value_at(data: Any, *path: str) -> Any:
+    for key in path:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def scalar_text(value: object) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def without_empty(data: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what is unset, and the mappings that this empties."""
+    pruned = {key: without_empty(value) if isinstance(value, dict) else value for key, value in data.items()}
+    return {key: value for key, value in pruned.items() if value not in (None, {}, [])}
+
+
+def _identity(item: object) -> object:
+    if isinstance(item, dict):
+        return next(((key, item[key]) for key in _IDENTIFYING_KEYS if key in item), item)
+    return item
+
+
+def _quote(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_QUOTED_VALUE else f"{text[:_LONGEST_QUOTED_VALUE]}…"

@@ -1,0 +1,65 @@
+"""A user's own user data, as people really save it, turned into clean text."""
+
+import codecs
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import tomli_w
+
+from gpu_fabric.node_image import yaml_text
+from gpu_fabric.spec.problems import Problem, SpecError
+
+MAX_BYTES = 256 * 1024
+
+UserData = str | bytes | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def as_text(user_data: UserData | None, os: str) -> str:
+    """Text with no byte order mark and LF line ends; empty where there is nothing to merge."""
+    if user_data is None:
+        return ""
+    if not isinstance(user_data, str | bytes):
+        user_data = _serialise(user_data, os)
+    if len(user_data) > MAX_BYTES:
+        _refuse(f"it is larger than {MAX_BYTES // 1024} KiB; have the node download large files instead")
+    text = _decode(user_data) if isinstance(user_data, bytes) else user_data
+    text = re.sub(r"\r*\n" if "\n" in text else r"\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    if found := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        _refuse(f"line {line} holds {found[0]!a}, which is not text; save it as plain UTF-8")
+    return re.sub(r"\A\s*\n", "", text) if text.strip() else ""
+
+
+def _serialise(data: object, os: str) -> str:
+    documents = data if isinstance(data, list | tuple) else [data]
+    if not all(isinstance(document, Mapping) for document in documents):
+        _refuse(f"it is a {type(data).__name__}; give text, bytes or a dict (for a Pulumi Output, render in its apply)")
+    plain = [yaml_text.from_python(document) for document in documents]
+    if os != "bottlerocket":
+        return yaml_text.dump(*plain)
+    return "".join(tomli_w.dumps(document) for document in plain)
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith(b"\x1f\x8b"):
+        _refuse("it is compressed with gzip, so nothing can be merged into it; give it unpacked")
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        _refuse(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8")
+
+
+def _refuse(message: str) -> NoReturn:
+    raise SpecError([Problem((), message)])
