@@ -1,0 +1,85 @@
+"""What a managed node group and Karpenter both settle before they render."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_fabric.node_image.aws import amis, instance_types
+from gpu_fabric.node_image.rendering import EC2_LIMIT_BYTES, Pool, check_ec2_limit, pool_needs, render_needs
+from gpu_fabric.node_image.result import NodeImage
+from gpu_fabric.node_image.user_data import UserData
+from gpu_fabric.spec import Problem, SpecError
+from gpu_fabric.spec.node_image_needs import STARTUP_TAINT, Needs, Taint
+from gpu_fabric.spec.values import LABEL_KEY_PATTERN
+
+_TAINT = re.compile(
+    rf"(?P<key>{LABEL_KEY_PATTERN})(=(?P<value>[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?)?)?"
+    r":(?P<effect>NoSchedule|PreferNoSchedule|NoExecute)",
+    re.ASCII,
+)
+_ROOM_FOR_BOOTSTRAP = 4096  # the cluster's certificate and kubelet settings, which EKS or Karpenter adds
+
+
+@dataclass(frozen=True)
+class Launch:
+    needs: Needs
+    instance_types: list[str]
+    kubernetes_version: str | None
+    ami: amis.Ami | None
+    taints: tuple[Taint, ...]
+    """The user's own, which stay."""
+
+
+def settle(
+    pool: Pool,
+    types: str | Sequence[str],
+    *,
+    kubernetes_version: str | None,
+    taints: Sequence[str],
+    ami: amis.Ami | None,
+    look_up: bool,
+    session: Any,
+) -> Launch:
+    needs, names = pool_needs(pool), instance_types.tidy(types)
+    kubernetes_version = amis.kubernetes_release(needs.image, kubernetes_version)
+    own_taints = _parse_taints([taints] if isinstance(taints, str) else taints)
+    if look_up:
+        instance_types.preflight(needs.pool, names, session=session)
+        ami = ami or amis.look_up_ami(needs.pool, kubernetes_version=kubernetes_version, session=session)
+    elif problems := list(instance_types.problems_by_name(needs.pool, names)):
+        raise SpecError(problems, f"pool {needs.pool.name}")
+    if ami is not None:
+        if not (isinstance(ami, amis.Ami) and re.fullmatch("ami-[0-9a-f]{8,17}", str(ami.id))):
+            raise SpecError(
+                [Problem(("ami",), 'is not an AMI; write Ami("ami-0123456789abcdef0", "1.66.0")', str(ami))]
+            )
+        # The version that boots decides which settings are safe, so the pool is judged again.
+        needs = pool_needs(needs.pool.to_data() | {"nodeImage": needs.image.to_data() | {"version": ami.version}})
+    return Launch(needs, names, kubernetes_version, ami, own_taints)
+
+
+def render_for_ec2(needs: Needs, user_data: UserData | None, *, joined_by: str | None) -> NodeImage:
+    """`joined_by` names who adds the bootstrap settings, if anyone."""
+    image = render_needs(needs, user_data)
+    check_ec2_limit(image.text)
+    size = len(image.text.encode())
+    if joined_by and size > EC2_LIMIT_BYTES - _ROOM_FOR_BOOTSTRAP:
+        advice = f"is {size} bytes, and with what {joined_by} adds it may pass EC2's {EC2_LIMIT_BYTES}; shorten it"
+        return replace(image, warnings=[*image.warnings, Problem(("user_data",), advice)])
+    return image
+
+
+def _parse_taints(taints: Sequence[str]) -> tuple[Taint, ...]:
+    matches = {str(text): _TAINT.fullmatch(str(text).strip()[:400]) for text in taints}
+    if problems := list(_taint_problems(matches)):
+        raise SpecError(problems)
+    return tuple(sorted({Taint(m["key"], m["value"] or "", m["effect"]) for m in matches.values() if m}))
+
+
+def _taint_problems(matches: dict[str, re.Match[str] | None]) -> Iterator[Problem]:
+    for text, match in matches.items():
+        if match is None:
+            yield Problem(("taints",), "is not a taint; write it like example.com/gpu=true:NoSchedule", text)
+        elif match["key"] == STARTUP_TAINT.key:
+            yield Problem(("taints",), "is the start-up taint; remove it, and use nodeImage.startupTaint", text)
