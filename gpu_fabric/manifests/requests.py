@@ -88,7 +88,8 @@ def _vm_policy(pool: PoolSpec) -> Object:
         "domain": _VM_DOMAIN,
         "devices": f"({_VM_DEVICES}).map(d, d.?deviceName.orValue(''))",
         "asked": "variables.devices.filter(r, r in variables.sizes)",
-        "counter": f"string(variables.domain.?resources.?limits[?'{every.counter}'].orValue(''))",
+        # A VM's quantity may be text or a number.
+        "counter": f"string(dyn(variables.domain.?resources.?limits[?'{every.counter}'].orValue('')))",
     }
     checks = [
         (

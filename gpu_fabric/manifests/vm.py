@@ -145,8 +145,7 @@ def _as_cloud_init_reads_it(text: str) -> str:
 
 
 def _data_volume(vm: VirtualMachineSpec, name: str) -> Object:
-    # Pulled by the node, the image takes the same kind of Secret as a container disk.
-    registry = {"url": f"docker://{vm.image}", "pullMethod": "node"}
+    registry = {"url": f"docker://{vm.image}"}
     if vm.image_pull_secret:
         registry["secretRef"] = vm.image_pull_secret
     storage: Object = {"resources": {"requests": {"storage": vm.disk_size}}}

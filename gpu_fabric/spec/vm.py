@@ -58,7 +58,7 @@ class _Guest(Model):
     memory: _Bytes | None = None
     """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
     image_pull_secret: ObjectName | None = None
-    """The Secret that `image` is pulled with."""
+    """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
     node_selector: Labels = Field(default_factory=dict)
     """Labels that the node must have, besides the pool's."""
     tolerations: tuple[Toleration, ...] = Field(default=(), max_length=64)

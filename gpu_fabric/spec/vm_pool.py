@@ -1,9 +1,9 @@
 """A pool as a tenant sees it: the output that the components export for it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from gpu_fabric.spec.model import Model, fold
 from gpu_fabric.spec.problems import Problem
@@ -41,13 +41,13 @@ class Toleration(Model):
 class _Exported(Model):
     """Written by another stack, perhaps with a later release: keys that mean nothing here are passed over."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")  # a `before` validator would run inside that of Model
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        known = {fold(name) for name in cls.model_fields}
-        return {key: value for key, value in data.items() if fold(key) in known}
+    def _known_keys(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(data, Mapping):
+            known = {fold(name) for name in cls.model_fields}
+            data = {key: value for key, value in data.items() if fold(key) in known}
+        return handler(data)
 
 
 class PoolResources(_Exported):

@@ -1,0 +1,51 @@
+"""NVIDIA's device plugin: offers each GPU that is on NVIDIA's driver as nvidia.com/gpu."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+
+from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.lab.publishers.slices import gpu_uuid
+from gpu_fabric.publish import Edits, Endpoint
+from gpu_fabric.spec.resources import NVIDIA_GPU
+
+
+class _AnyGpus:
+    def __init__(self, minors: Mapping[str, int]) -> None:
+        self._minors = minors
+
+    def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
+        return list(dict.fromkeys([*required, *available]))[:size]
+
+    def allocate(self, resource: str, ids: Sequence[str]) -> Edits:
+        nodes = [f"/dev/nvidia{self._minors[gpu]}" for gpu in ids]
+        return Edits(env={"NVIDIA_VISIBLE_DEVICES": ",".join(ids)}, nodes=nodes)
+
+    def pre_start(self, resource: str, ids: Sequence[str]) -> None:
+        """The real plugin has no such step."""
+
+
+def main() -> None:
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    host = SimulatedHost(os.environ["LAB_HOST_ROOT"])
+    if not host.is_loaded("nvidia"):
+        sys.exit("NVML cannot start: NVIDIA's driver is not loaded")
+    drivers = host.drivers()
+    minors = {
+        gpu_uuid(host, gpu.address): minor
+        for minor, gpu in enumerate(host.layout.gpus)
+        if drivers[gpu.address] == "nvidia"
+    }
+    endpoint = Endpoint(host.root, NVIDIA_GPU, _AnyGpus(minors), socket_name="nvidia-gpu.sock")
+    endpoint.offer(dict.fromkeys(minors, True))
+    endpoint.maintain()
+    while not stopped.wait(1):
+        endpoint.maintain()
+    endpoint.stop()
+
+
+if __name__ == "__main__":
+    main()
