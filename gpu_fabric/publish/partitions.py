@@ -20,10 +20,10 @@ def best_fit(candidates: Iterable[int], free: Table) -> int | None:
     return min(candidates, key=cost, default=None)
 
 
-def fixed_layout(sizes: Sequence[int], table: Table, *preferred: Collection[int]) -> dict[int, frozenset[str]]:
-    """Disjoint partitions of these sizes, as many as fit. Earlier collections of `preferred` IDs weigh more."""
+def fixed_layout(sizes: Sequence[int], table: Table, held: Collection[int] = ()) -> dict[int, frozenset[str]]:
+    """Disjoint partitions of these sizes, as many as fit, keeping those that are `held`."""
     chosen: dict[int, frozenset[str]] = {}
-    for liked in (*preferred, table):
+    for liked in (held, table):
         for size in sorted(set(sizes), reverse=True):
             while sum(len(members) == size for members in chosen.values()) < sizes.count(size):
                 free = without(table, {address for members in chosen.values() for address in members})

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,10 @@ class KubeletError(Exception):
 
 @dataclass(frozen=True)
 class PodDevices:
-    """`pod` is namespace/name. `claims` holds the DRA driver of each claimed device."""
+    """`pod` is namespace/name. `devices` has an entry for each container and resource. `claims` are DRA drivers."""
 
     pod: str
-    devices: Mapping[str, frozenset[str]]
+    devices: tuple[tuple[str, frozenset[str]], ...]
     claims: frozenset[str] = frozenset()
 
 
@@ -112,6 +112,6 @@ def _pod_devices(pod: Any) -> PodDevices:
     vendors = {cdi.name.partition("/")[0].removeprefix("k8s.") for device in claimed for cdi in device.cdi_devices}
     return PodDevices(
         f"{pod.namespace}/{pod.name}",
-        _by_resource(entry for container in pod.containers for entry in container.devices),
+        tuple(entry for container in pod.containers for entry in _by_resource(container.devices).items()),
         frozenset(vendors | {device.driver for device in claimed if device.driver}),
     )

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class Grant:
     addresses: tuple[str, ...]
     nodes: tuple[str, ...] = ()
     """The device paths that the kubelet was given, and will use at every container start. Empty if unknown."""
-    partition: int | None = None
+    is_partition: bool = False
     pod: str | None = None
     """namespace/name, once the kubelet has listed it."""
     activated: bool = False
@@ -37,9 +37,9 @@ class Grant:
 class Record:
     boot_id: str = ""
     grants: tuple[Grant, ...] = ()
-    partitions: frozenset[int] = field(default_factory=frozenset)
-    """Activated by us, perhaps, and not yet deactivated."""
-    node_keys: frozenset[str] = field(default_factory=frozenset)
+    leftovers: frozenset[tuple[str, ...]] = frozenset()
+    """The GPUs of each partition that was released and may still be active."""
+    node_keys: frozenset[str] = frozenset()
     """Resources that may be in the Node's status because of us."""
 
 
@@ -53,10 +53,10 @@ def load(path: Path) -> Record:
                 "run the release that wrote it, or a later one"
             )
         return Record(
-            str(data["bootId"]),
+            str(data["boot_id"]),
             tuple(map(_grant, data["grants"])),
-            frozenset(map(int, data["partitions"])),
-            frozenset(map(str, data["nodeKeys"])),
+            frozenset(tuple(map(str, addresses)) for addresses in data["leftovers"]),
+            frozenset(map(str, data["node_keys"])),
         )
     except FileNotFoundError:
         return Record()
@@ -72,7 +72,7 @@ def _grant(data: Any) -> Grant:
         str(data["resource"]),
         tuple(map(str, data["addresses"])),
         tuple(map(str, data["nodes"])),
-        None if data["partition"] is None else int(data["partition"]),
+        bool(data["is_partition"]),
         None if data["pod"] is None else str(data["pod"]),
         bool(data["activated"]),
         tuple(map(int, data["predecessors"])),
@@ -82,10 +82,10 @@ def _grant(data: Any) -> Grant:
 def save(path: Path, record: Record) -> None:
     data = {
         "version": FORMAT_VERSION,
-        "bootId": record.boot_id,
+        "boot_id": record.boot_id,
         "grants": [vars(grant) for grant in record.grants],
-        "partitions": sorted(record.partitions),
-        "nodeKeys": sorted(record.node_keys),
+        "leftovers": sorted(record.leftovers),
+        "node_keys": sorted(record.node_keys),
     }
     try:
         replace_file(path, json.dumps(data, indent=2) + "\n")

@@ -1,0 +1,82 @@
+"""GPUs and NVSwitches as the kubelet knows them, each with everything that must be handed over along with it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gpu_fabric.host import Host
+from gpu_fabric.pci import Function, Holder, Inventory, Kind, UsableGroup, holders, scan
+from gpu_fabric.pci.holders import open_in_vm
+
+_CONTAINER_NODE = "/dev/vfio/vfio"
+_DEVICE_ID = re.compile(r"pci-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2}\.[0-7])")
+
+
+def device_id(address: str) -> str:
+    """Kata looks a device's ID up as a CDI name, which may hold no colon."""
+    return f"pci-{address.replace(':', '-')}"
+
+
+def address_of(identifier: str) -> str | None:
+    match = _DEVICE_ID.fullmatch(identifier)
+    return ":".join(match.groups()) if match else None
+
+
+@dataclass(frozen=True)
+class Device:
+    address: str
+    kind: Kind
+    bundle: frozenset[str]
+    """The GPUs and NVSwitches that one VM gets whenever it gets this one, itself included."""
+    audio: tuple[str, ...]
+    nodes: tuple[str, ...]
+
+
+def devices_of(host: Host, groups: Sequence[UsableGroup], *, by_cdev: bool) -> dict[str, Device]:
+    """`by_cdev` takes iommufd's device nodes where the kernel has them all."""
+    by_cdev = by_cdev and host.exists("dev/iommu")
+    devices = {}
+    for joined in _joined_by_cards(groups):
+        functions = [function for group in joined for function in group.functions]
+        cdevs = [cdev for group in joined for cdev in group.cdevs]
+        use_cdevs = by_cdev and len(cdevs) == len(functions)
+        nodes = tuple(cdevs if use_cdevs else (_CONTAINER_NODE, *(group.device for group in joined)))
+        primaries = [function for function in functions if function.is_primary]
+        bundle = frozenset(function.address for function in primaries)
+        for primary in primaries:
+            devices[primary.address] = Device(primary.address, primary.kind, bundle, _audio(primary, functions), nodes)
+    return dict(sorted(devices.items()))
+
+
+def _audio(gpu: Function, functions: Iterable[Function]) -> tuple[str, ...]:
+    return tuple(
+        function.address for function in functions if function.kind is Kind.AUDIO and function.slot == gpu.slot
+    )
+
+
+def _joined_by_cards(groups: Sequence[UsableGroup]) -> list[list[UsableGroup]]:
+    """A card whose functions are in several groups ties those groups together."""
+    joined: list[list[UsableGroup]] = []
+    for group in groups:
+        slots = {function.slot for function in group.functions}
+        tied = [each for each in joined if any(f.slot in slots for other in each for f in other.functions)]
+        joined = [each for each in joined if each not in tied]
+        joined.append([*(other for each in tied for other in each), group])
+    return joined
+
+
+class VfioUsers:
+    """Who has devices open through vfio. `inventory` is the latest one, and is read here if there is none."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.inventory: Inventory | None = None
+
+    def of(self, addresses: Iterable[str]) -> list[Holder]:
+        inventory = self.inventory = self.inventory or scan(self._host)
+        on_vfio = [a for a in addresses if a in inventory.functions and inventory.functions[a].on_vfio]
+        return holders(self._host, inventory, on_vfio)
+
+    def glance(self, addresses: Iterable[str]) -> list[Holder]:
+        """`of` for an idle loop: it walks /proc only where sysfs says that a device is open."""
+        return self.of([address for address in addresses if open_in_vm(self._host, address)])

@@ -1,0 +1,31 @@
+/* The sandbox and every test pod: reports what it was given, then waits for argv[1] milliseconds, or for ever. */
+#include <glob.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+extern char **environ;
+
+static void stamp(const char *event) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    printf("%s %ld.%09ld\n", event, now.tv_sec, now.tv_nsec);
+    fflush(stdout);
+}
+
+static void interrupt(int signal) { (void)signal; }
+
+int main(int argc, char **argv) {
+    glob_t nodes = {0};
+    signal(SIGTERM, interrupt);
+    for (char **variable = environ; *variable; variable++) printf("env %s\n", *variable);
+    glob("/dev/vfio/*", 0, NULL, &nodes);
+    for (size_t i = 0; i < nodes.gl_pathc; i++) printf("node %s\n", nodes.gl_pathv[i]);
+    stamp("started");
+    if (argc > 1) usleep(atoi(argv[1]) * 1000);
+    else pause();
+    stamp("ended");
+    return 0;
+}

@@ -1,0 +1,273 @@
+"""Restarts, reboots, drains and withdrawal: what is held stays held, and nothing else does."""
+
+import json
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from gpu_fabric.lab.device_manager import AdmissionError, PreStartError
+from gpu_fabric.publish import ledger, plugin, record, wire
+from tests.publish.rig import BASE, SHARED, pod, pool, until
+
+X2, X4, X8, SLOTS = (f"{BASE}-{suffix}" for suffix in ("x2", "x4", "x8", "slots"))
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def busy(rig):
+    """A board on which tenant/vm runs on partition 1."""
+    made = rig(**SHARED)
+    made.serve()
+    made.vm = made.run_partition("vm", 4)
+    return made
+
+
+def assert_untouched(rig):
+    assert rig.publishing.held() == set(rig.vm.addresses)
+    assert rig.board.log == [("activate", 1)]
+
+
+def outlast_the_grace():
+    time.sleep(3 * ledger.GRACE_SECONDS)
+
+
+@slow
+def test_a_kubelet_restart_releases_nothing(busy):
+    patches = len(busy.patches)
+    busy.kubelet.restart()
+    assert busy.workloads_now() in (None, ["tenant/vm"])
+    until(lambda: busy.kubelet.allocatable()[X4] == 8)
+    assert busy.workloads() == ["tenant/vm"]
+    outlast_the_grace()
+    assert_untouched(busy)
+    assert SLOTS in until(lambda: busy.patches[patches:])[-1]["capacity"]
+
+
+@slow
+def test_a_list_without_the_agents_own_pod_is_not_believed(busy):
+    busy.kubelet.remove(busy.own_pod)
+    busy.kubelet.remove(pod("vm"))
+    outlast_the_grace()
+    assert_untouched(busy)
+    assert busy.workloads_now() is None
+    assert "does not list the agent's own pod, gpu-fabric/agent" in busy.serve_once().message
+
+
+@slow
+def test_a_partial_list_from_a_new_kubelet_is_not_believed_at_once(busy, monkeypatch):
+    monkeypatch.setattr(ledger, "GRACE_SECONDS", 60)
+    busy.kubelet.stop()
+    busy.kubelet.remove(pod("vm"))
+    busy.kubelet.start()
+    assert busy.workloads() == ["tenant/vm"]
+    assert_untouched(busy)
+    monkeypatch.setattr(ledger, "GRACE_SECONDS", 0)
+    until(lambda: not busy.board.active)
+
+
+@pytest.mark.parametrize(
+    "damage", [None, *(pytest.param(text, marks=slow) for text in ("", '{"version": 1, "grants": [7]}', "[]"))]
+)
+def test_an_agent_restart_releases_nothing_even_if_its_record_is_damaged(busy, damage):
+    busy.restart_agent()
+    if damage is not None:
+        (busy.state_dir / "grants.json").write_text(damage)
+    assert busy.serve().done
+    assert busy.kubelet.allocatable()[X8] == 0
+    busy.kubelet.pre_start(pod("vm"))
+    assert_untouched(busy)
+    busy.end("vm")
+    until(lambda: not busy.board.active)
+
+
+@slow
+def test_with_no_record_nothing_is_offered_until_the_kubelet_says_what_is_held(busy):
+    busy.restart_agent()
+    (busy.state_dir / "grants.json").unlink()
+    busy.kubelet.remove(busy.own_pod)
+    assert busy.serve_once().reason == "WaitingForKubelet"
+    assert not busy.publishing.offered()
+
+
+@slow
+def test_a_pod_that_ended_while_the_agent_was_down_is_released(busy):
+    busy.restart_agent()
+    busy.kubelet.remove(pod("vm"))
+    busy.serve()
+    until(lambda: not busy.board.active and busy.kubelet.allocatable()[X8] == 8)
+
+
+@slow
+def test_the_new_agent_registers_again_when_the_old_ones_exit_drops_it(busy):
+    old = busy.publishing
+    old._plugin._watcher.close()  # an agent that is already shutting down
+    busy.start_agent()
+    busy.serve()
+    old.close()
+    until(lambda: busy.serve().done)
+    assert busy.run_partition("next", 2).addresses in busy.board.active_sets()
+
+
+@slow
+def test_after_a_forced_delete_the_gpus_wait_for_the_process(busy):
+    with busy.host.hold(busy.vm.addresses):
+        busy.kubelet.remove(pod("vm"))
+        until(lambda: busy.kubelet.allocatable()[X4] == 4 and busy.status["capacity"][SLOTS] == "4")
+        assert busy.workloads() == ["tenant/vm"]
+        assert_untouched(busy)
+    until(lambda: not busy.board.active and busy.kubelet.allocatable()[X4] == 8)
+
+
+@slow
+def test_a_pod_that_takes_over_from_a_forced_delete_starts_after_the_old_process(rig, monkeypatch):
+    whole = rig(**SHARED)
+    whole.serve()
+    first = whole.run_partition("first", 8)
+    whole.kubelet.remove(whole.own_pod)  # so the kubelet knows of the delete before the agent does
+    with whole.host.hold(first.addresses):
+        whole.kubelet.remove(pod("first"))
+        whole.admit("second", {X8: 8})
+        with pytest.raises(PreStartError, match=r"still open in qemu-kvm \(pid"):
+            whole.kubelet.pre_start(pod("second"))
+        assert whole.board.log == [("activate", 0)]
+    whole.kubelet.pre_start(pod("second"))
+    assert whole.board.log[1:] == [("deactivate", 0), ("activate", 0)]
+
+
+@slow
+def test_a_grant_whose_pod_was_never_admitted_is_released(busy):
+    containers = [{"name": name, "resources": {"limits": {X2: count}}} for name, count in (("good", 2), ("bad", 1))]
+    until(lambda: busy.kubelet.allocatable()[X2] == 4)
+    with pytest.raises(AdmissionError, match="one whole partition"):
+        busy.kubelet.admit(pod("half", containers=containers))
+    until(lambda: busy.publishing.held() == set(busy.vm.addresses))
+
+
+@slow
+@pytest.mark.parametrize("renumbered", [False, True])
+def test_after_a_reboot_a_container_restarts_only_on_the_same_device_nodes(busy, renumbered):
+    busy.restart_agent()
+    busy.host.reboot()
+    busy.board.active.clear()
+    busy.bind()
+    if renumbered:
+        path = busy.state_dir / "grants.json"
+        path.write_text(path.read_text().replace("/dev/vfio/24", "/dev/vfio/20"))
+    busy.serve()
+    if renumbered:
+        with pytest.raises(PreStartError, match="would get other devices; delete the pod"):
+            busy.kubelet.pre_start(pod("vm"))
+    else:
+        busy.kubelet.pre_start(pod("vm"))
+    assert busy.board.active == (set() if renumbered else {1})
+
+
+def test_a_drain_grants_nothing_new_and_lets_containers_restart(busy):
+    assert busy.serve(draining=True).reason == "NotGranting"
+    assert not any(busy.kubelet.allocatable().values())
+    assert busy.status["capacity"][SLOTS] == "4"
+    busy.kubelet.pre_start(pod("vm"))
+    assert busy.workloads() == ["tenant/vm"]
+    assert busy.publishing.withdraw().message == "Waiting for tenant/vm to end."
+    assert_untouched(busy)
+    busy.kubelet.remove(pod("vm"))
+    assert busy.workloads() == []
+    assert not busy.board.active
+
+
+@slow
+def test_an_allocation_that_arrives_after_the_drain_began_is_refused(busy):
+    busy.serve(draining=True)
+    socket = next(s for s in busy.host.path(wire.PLUGIN_FOLDER).glob("gpu-fabric-*"))
+    with wire.connect(socket) as channel, pytest.raises(Exception, match="grants no devices now: it is being drained"):
+        wire.ALLOCATE.call(channel, {"containers": [{"ids": ["pci-0000-1b-00.0"]}]}, timeout=30)
+
+
+@slow
+def test_a_grant_in_flight_counts_as_a_workload(rig):
+    kata = rig(**SHARED, workload="kata")
+    kata.serve()
+    kata.board.gate.clear()
+    admitting = threading.Thread(target=kata.admit, args=("a", {X2: 2}))
+    admitting.start()
+    until(kata.publishing.held)
+    kata.serve(draining=True)
+    assert kata.workloads() == [f"a pod that is being admitted ({', '.join(kata.board.table[3])})"]
+    kata.board.gate.set()
+    admitting.join()
+    assert kata.workloads() == ["tenant/a"]
+
+
+@slow
+def test_withdrawal_after_an_agent_restart_leaves_nothing_behind(rig):
+    kata = rig(**SHARED, workload="kata")
+    kata.serve()
+    kata.run_partition("vm", 4)
+    theirs = kata.host.path("run/cdi/other.json")
+    theirs.write_text("{}")
+    kata.restart_agent()
+    kata.kubelet.remove(pod("vm"))
+    until(lambda: kata.publishing.withdraw(kata.board).done)
+    assert not kata.board.active
+    assert kata.status == {"capacity": {}, "allocatable": {}}
+    assert list(theirs.parent.iterdir()) == [theirs]
+    assert kata.host.names(wire.PLUGIN_FOLDER) == ["kubelet.sock"]
+
+
+@slow
+def test_a_dead_fabric_manager_delays_withdrawal_but_does_not_block_it(busy, monkeypatch):
+    monkeypatch.setattr(plugin, "_DEACTIVATION_SECONDS", 0.5)
+    busy.board.down = True
+    busy.end("vm")
+    assert busy.publishing.withdraw().reason == "DeactivatingPartitions"
+    outcome = until(lambda: (outcome := busy.publishing.withdraw()).done and outcome)
+    assert "may still be active" in outcome.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"devicePlugin": {"enabled": False}}, "NothingPublished"),
+        pytest.param({"workload": "container"}, "PublishedByOther", marks=slow),
+    ],
+)
+def test_a_pool_with_another_publisher_withdraws_ours(rig, keys, reason):
+    desk = rig("workstation")
+    desk.serve()
+    desk.pool = pool(**keys)
+    outcome = desk.serve()
+    assert (outcome.state, outcome.reason) == ("done", reason)
+    assert desk.status == {"capacity": {}, "allocatable": {}}
+    until(lambda: not any(desk.kubelet.capacity().values()))
+
+
+@slow
+def test_a_grant_that_cannot_be_recorded_is_not_made(busy):
+    shutil.rmtree(busy.state_dir)
+    busy.state_dir.touch()
+    with pytest.raises(AdmissionError, match=r"cannot write .*grants\.json"):
+        busy.admit("a", {X2: 2})
+    assert_untouched(busy)
+
+
+def test_a_record_from_a_later_release_is_refused_and_kept(rig):
+    desk = rig("workstation")
+    path = desk.state_dir / "grants.json"
+    path.write_text('{"version": 2}')
+    outcome = desk.serve()
+    assert (outcome.state, outcome.reason) == ("failed", "GrantRecordUnreadable")
+    assert "format version 2" in outcome.message
+    assert desk.workloads_now() is None
+    assert not desk.publishing.withdraw().done
+    assert path.read_text() == '{"version": 2}'
+
+
+def test_format_version_1_opens_whole(tmp_path):
+    stored = Path(__file__).with_name("grants-v1.json")
+    opened = record.load(stored)
+    assert opened.grants[0].pod == "tenant/vm"
+    record.save(tmp_path / "again.json", opened)
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
