@@ -1,0 +1,152 @@
+"""GpuVirtualMachine and kata_pod: what a tenant runs on a pool."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+import pulumi
+from pulumi import Input
+
+from gpu_fabric.manifests import vm as manifests
+from gpu_fabric.manifests.common import Object
+from gpu_fabric.manifests.dra_classes import DRA_API
+from gpu_fabric.spec.model import fold
+from gpu_fabric.spec.problems import KeyPath
+from gpu_fabric.spec.vm import KataPodSpec, VirtualMachineSpec
+from pulumi_gpu_fabric import _inputs
+from pulumi_gpu_fabric._component import Component
+from pulumi_gpu_fabric._objects import KubeObject
+
+__all__ = ["GpuVirtualMachine", "GpuVirtualMachineArgs", "KataPodArgs", "TolerationArgs", "kata_pod"]
+
+_Guest = TypeVar("_Guest", VirtualMachineSpec, KataPodSpec)
+
+_METADATA_KEYS = ("name", "namespace", "labels")
+_PENDING_POOL = {
+    "name": _inputs.PENDING,
+    "workload": "kubevirt",
+    "publisher": "none",
+    "fabricMode": "full-passthrough",
+    "nodeSelector": {},
+}
+# KubeVirt's own finalizer waits for the guest. Foreground deletion would add a wait for the garbage collector.
+_ANNOTATIONS = {"pulumi.com/deletionPropagationPolicy": "background"}
+
+
+class TolerationArgs(TypedDict, total=False):
+    """A toleration, as in a pod."""
+
+    key: Input[str]
+    operator: Input[Literal["Equal", "Exists"]]
+    value: Input[str]
+    effect: Input[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]]
+    toleration_seconds: Input[int]
+
+
+class _GuestArgs(TypedDict, total=False):
+    pool: Input[Mapping[str, Any]]
+    image: Input[str]
+    gpus: Input[int]
+    nvswitches: Input[int]
+    cpus: Input[int]
+    memory: Input[str]
+    image_pull_secret: Input[str]
+    node_selector: Input[Mapping[str, Input[str]]]
+    tolerations: Input[Sequence[Input[TolerationArgs]]]
+
+
+class GpuVirtualMachineArgs(_GuestArgs, total=False):
+    """`gpu_fabric.spec.vm.VirtualMachineSpec` describes each key. `pool` and `image` are required."""
+
+    name: str
+    namespace: Input[str]
+    labels: Input[Mapping[str, Input[str]]]
+    audio: Input[int]
+    disk_size: Input[str]
+    storage_class: Input[str]
+    user_data: Input[str]
+    user_data_secret: Input[str]
+    run_strategy: Input[Literal["Always", "RerunOnFailure", "Manual", "Halted"]]
+    numa_pinning: Input[bool]
+    hugepage_size: Input[Literal["1Gi", "2Mi"]]
+
+
+class KataPodArgs(_GuestArgs, total=False):
+    """`gpu_fabric.spec.vm.KataPodSpec` describes each key. `pool` and `image` are required."""
+
+    command: Input[Sequence[Input[str]]]
+    runtime_class_name: Input[str]
+
+
+class _GuestArguments(_inputs.Arguments[_Guest]):
+    """Here `pool` is a whole output, where the other components take a name."""
+
+    def _filled(self, values: Mapping[KeyPath, object]) -> Any:
+        filled = super()._filled(values)
+        return filled | {key: _PENDING_POOL for key in filled if fold(key) == "pool" and filled[key] == _inputs.PENDING}
+
+
+class GpuVirtualMachine(Component):
+    """A KubeVirt VM with GPUs of a pool, asked for in whichever way that pool offers them."""
+
+    name: pulumi.Output[str]
+    """The VM's name in Kubernetes."""
+    namespace: pulumi.Output[str]
+    """The VM's namespace."""
+
+    def __init__(
+        self,
+        resource_name: str,
+        args: GpuVirtualMachineArgs | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keywords: Unpack[GpuVirtualMachineArgs],
+    ) -> None:
+        title = f"GpuVirtualMachine {resource_name!r}"
+        given = {key: value for key, value in _inputs.merge(args, keywords, title).items() if value is not None}
+        if "name" not in map(fold, given):
+            given["name"] = resource_name
+        arguments = _GuestArguments(VirtualMachineSpec, given, title)
+        super().__init__("GpuVirtualMachine", resource_name, opts)
+        arguments.warn(VirtualMachineSpec.warnings, self)
+
+        def field(role: str, key: str, only: Sequence[str] | None = None) -> Any:
+            # A name that is unknown, on account of some other argument, would be previewed as a replacement.
+            return arguments.derive(
+                lambda vm: manifests.virtual_machine_objects(vm, resource_name)[role][key], only=only
+            )
+
+        def create(role: str, api_version: str, kind: str, metadata: Any, spec: Any, after: Any = None) -> KubeObject:
+            annotated = _inputs.apply(metadata, lambda known: known | {"annotations": _ANNOTATIONS})
+            fields = {"apiVersion": api_version, "kind": kind, "metadata": annotated, "spec": spec}
+            child = pulumi.ResourceOptions(parent=self, depends_on=after)
+            return KubeObject(f"{resource_name}-{role}", api_version, kind, fields, child)
+
+        def claim_templates(needed: bool) -> list[KubeObject]:
+            role, only = "claim-template", (*_METADATA_KEYS, "pool", "gpus")
+            if not needed:
+                return []
+            return [
+                create(role, DRA_API, "ResourceClaimTemplate", field(role, "metadata", only), field(role, "spec", only))
+            ]
+
+        # The one resource that an Output decides on: a tenant learns the publisher only through a stack reference.
+        by_dra = arguments.derive(lambda vm: vm.pool.publisher == "dra", only=["pool"])
+        templates = _inputs.apply(by_dra, claim_templates)
+        role = "virtual-machine"
+        metadata = field(role, "metadata", _METADATA_KEYS)
+        machine = create(role, "kubevirt.io/v1", "VirtualMachine", metadata, field(role, "spec"), templates)
+        self._finish(
+            name=machine.metadata.apply(lambda live: live["name"]),
+            namespace=machine.metadata.apply(lambda live: live.get("namespace", "default")),
+        )
+
+
+def kata_pod(args: KataPodArgs | None = None, **keywords: Unpack[KataPodArgs]) -> pulumi.Output[Object]:
+    """The `spec` of a Kata pod with GPUs of a pool, for a Pod or a workload's template."""
+    arguments = _GuestArguments(KataPodSpec, _inputs.merge(args, keywords, "kata_pod"), "kata_pod")
+
+    def spec(pod: KataPodSpec) -> Object:
+        for warning in pod.warnings():
+            pulumi.log.warn(f"kata_pod: {warning}")
+        return manifests.kata_pod_spec(pod)
+
+    return pulumi.Output.from_input(arguments.derive(spec))

@@ -1,0 +1,16 @@
+name: tenant-vm
+description: A tenant's VM with GPUs of a pool that another stack declares.
+runtime: python
+config:
+  platform:
+    type: string
+    description: The stack that has the GpuPassthroughCluster, such as organization/gpu-fabric/prod.
+  pool:
+    type: string
+    default: hgx
+  gpus:
+    type: integer
+    default: 2
+  namespace:
+    type: string
+    default: default
