@@ -1,0 +1,17 @@
+"""Pulumi components that turn the NVIDIA nodes of a Kubernetes cluster into hosts for GPU virtual machines."""
+
+from pulumi_gpu_fabric.args import DraDriverArgs, FabricManagerPolicyArgs, GpuPassthroughClusterArgs, GpuPoolArgs
+from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
+from pulumi_gpu_fabric.companions import DraDriver, FabricManagerPolicy
+from pulumi_gpu_fabric.pool import GpuPool
+
+__all__ = [
+    "DraDriver",
+    "DraDriverArgs",
+    "FabricManagerPolicy",
+    "FabricManagerPolicyArgs",
+    "GpuPassthroughCluster",
+    "GpuPassthroughClusterArgs",
+    "GpuPool",
+    "GpuPoolArgs",
+]

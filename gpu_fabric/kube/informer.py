@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS = 0.2
 _LAST_RETRY_SECONDS = 5.0
 _ABSENT_KIND_SECONDS = 10.0
+_DELETE_SECONDS = 2.0
 
 
 def key_of(obj: Object, *, namespaced: bool = False) -> str:
@@ -48,7 +49,7 @@ class Informer:
         self._selectors = selectors
         self._objects: dict[str, Object] = {}
         self._version = 0
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._stopped = threading.Event()
         self._current = False
 
@@ -73,6 +74,16 @@ class Informer:
         with self._lock:
             if _version_of(obj) > self._version:
                 self._store(obj)
+
+    def await_change(self, key: str, uid: str) -> None:
+        """Give the watch a moment to show our own delete, for the same reason."""
+
+        def shown() -> bool:
+            metadata = self._objects.get(key, {}).get("metadata", {})
+            return metadata.get("uid") != uid or "deletionTimestamp" in metadata
+
+        with self._lock:
+            self._lock.wait_for(shown, _DELETE_SECONDS)
 
     def _run(self) -> None:
         delay = _FIRST_RETRY_SECONDS
@@ -121,6 +132,7 @@ class Informer:
                     changed = self._forget(obj)
                 else:
                     changed = event != "BOOKMARK" and self._store(obj)
+                self._lock.notify_all()
             if changed:
                 self._on_change()
 

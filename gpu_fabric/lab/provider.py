@@ -43,15 +43,17 @@ def kubernetes_provider() -> Provider:
     return found
 
 
+def installed_yaml_host() -> Path | None:
+    """Pulumi's own releases bundle it. conda-forge's does not, so it is built along with the provider."""
+    candidates = (programs.program("pulumi").with_name(YAML_HOST), _built_dir() / YAML_HOST)
+    return next((path for path in candidates if path.exists()), None)
+
+
 def yaml_language_host() -> Path:
-    """Official Pulumi releases bundle it; conda-forge's does not."""
-    bundled, built = programs.program("pulumi").with_name(YAML_HOST), _built_dir() / YAML_HOST
-    if bundled.exists():
-        return bundled
     with programs.cache_lock("provider"):
-        if not built.exists():
+        if not installed_yaml_host():
             _build()
-    return built
+    return installed_yaml_host() or _built_dir() / YAML_HOST
 
 
 def _built_dir() -> Path:

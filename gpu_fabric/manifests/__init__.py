@@ -1,1 +1,1 @@
-"""Declarations turned into Kubernetes objects, by pure functions."""
+"""Declarations turned into Kubernetes objects, by pure functions. `cluster.render` gives all of them."""

@@ -15,6 +15,12 @@ def revision(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def revision_of(obj: Object) -> str:
+    """The revision of a pod, of a workload's pod template or of an inline object; empty if it has none."""
+    metadata = obj.get("spec", {}).get("template", obj)["metadata"]
+    return str(metadata.get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
+
+
 def labels(component: str) -> dict[str, str]:
     return {names.PART_OF_LABEL: names.PART_OF, names.COMPONENT_LABEL: component}
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gpu_fabric.spec import names
+from gpu_fabric.spec import names, resources
 from gpu_fabric.spec.model import Model, fold
 from gpu_fabric.spec.pool import PoolSpec
 from gpu_fabric.spec.problems import Problem
-from gpu_fabric.spec.values import Image, Namespace, ObjectName, WholeNumber
+from gpu_fabric.spec.values import Image, LabelKey, LabelValue, Namespace, ObjectName, WholeNumber
 
 
 class Placement(Model):
@@ -34,6 +34,28 @@ class KubeVirtSettings(Model):
     """Merge the pools' resource names and feature gates into the KubeVirt resource."""
 
 
+class ControllerSettings(Model):
+    """Where the controller runs."""
+
+    replicas: WholeNumber = Field(default=1, ge=1, le=5)
+    """How many run. One leads, and the others stand by."""
+    node_selector: dict[LabelKey, LabelValue] = Field(default_factory=dict, max_length=16)
+    """The labels that its nodes must have. The default is any Linux node."""
+    tolerated_taints: tuple[LabelKey, ...] = Field(default=(), max_length=16)
+    """Keys of further taints that it tolerates, besides those of control-plane and GPU nodes."""
+
+
+class MonitoringSettings(Model):
+    """Objects for the Prometheus Operator and Grafana. The pods serve /metrics either way."""
+
+    alerts: bool = False
+    """Create a PodMonitor and a PrometheusRule. Their CRDs must be installed."""
+    dashboard: bool = False
+    """Create a ConfigMap that Grafana's sidecar loads as a dashboard."""
+    labels: dict[LabelKey, LabelValue] = Field(default_factory=dict, max_length=16)
+    """Labels for those objects, such as the `release` that your Prometheus selects by."""
+
+
 class Installation(Placement):
     """The controller and the agents."""
 
@@ -41,6 +63,10 @@ class Installation(Placement):
     """The gpu-fabric image that the controller and the agents run."""
     kubevirt: KubeVirtSettings = Field(default_factory=KubeVirtSettings)
     """KubeVirt's own configuration."""
+    controller: ControllerSettings = Field(default_factory=ControllerSettings)
+    """Where the controller runs."""
+    monitoring: MonitoringSettings = Field(default_factory=MonitoringSettings)
+    """Alert rules and a dashboard, both off by default."""
 
     def problems(self) -> Iterator[Problem]:
         if self.namespace == "default" or self.namespace.startswith("kube-"):
@@ -65,6 +91,12 @@ class ClusterSpec(Installation):
             if name is not None and first_index.setdefault(name, index) != index:
                 fix = f"is also the name of pools[{first_index[name]}]; give each pool its own name"
                 yield Problem(("pools", index, "name"), fix, name)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        index_of = {pool.name: index for index, pool in enumerate(self.pools)}
+        for clash in resources.clashes(self.pools):
+            yield Problem(("pools", index_of[clash.pool], *clash.path), clash.message)
 
     def warnings(self) -> Iterator[Problem]:
         """What is allowed but may surprise."""

@@ -1,14 +1,17 @@
 """The base of everything a user declares: forgiving about spelling, strict about meaning."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from gpu_fabric.spec.problems import Problem, SpecError
+from gpu_fabric.spec.problems import KeyPath, Problem, SpecError
+
+_M = TypeVar("_M", bound="Model")
 
 _FIX_BY_ERROR_TYPE = {
     "bool_parsing": "write true or false",
@@ -54,12 +57,20 @@ class Model(BaseModel):
         return iter(())
 
     @classmethod
-    def parse(cls, data: object, source: str = "") -> Self:
-        """Validate `data`, or raise a `SpecError` with every mistake in it."""
+    def parse(cls, data: object, source: str = "", *, provisional: bool = False) -> Self:
+        """Validate `data`, or raise a `SpecError` with every mistake in it.
+
+        `provisional` data holds stand-ins for values that are not known yet, so rules across keys are put off.
+        """
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=provisional)
         except ValidationError as error:
-            raise SpecError([cls._explain(details) for details in error.errors()], source) from None
+            problems = [cls._explain(details) for details in error.errors()]
+            raise SpecError(sorted(problems, key=lambda each: _list_position(each.path)), source) from None
+
+    def part(self, model: type[_M]) -> _M:
+        """Just the keys of a base class."""
+        return model.model_construct(**{name: getattr(self, name) for name in model.model_fields})
 
     def to_data(self) -> dict[str, Any]:
         """Plain camelCase data that `parse` turns back into an equal model."""
@@ -67,7 +78,7 @@ class Model(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _validate(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+    def _validate(cls, data: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
         if not isinstance(data, Mapping):
             return handler(data)
         known, problems = cls._respell(data)
@@ -75,9 +86,11 @@ class Model(BaseModel):
         try:
             model = handler(known)
         except ValidationError as error:
-            problems += [cls._explain(details) for details in error.errors()]
+            misspelt = {advice for problem in problems for advice in re.findall(r"did you mean (\w+)", problem.message)}
+            errors = [each for each in error.errors() if each["type"] != "missing" or each["loc"][0] not in misspelt]
+            problems += map(cls._explain, errors)
         else:
-            problems += model.problems()
+            problems += () if info.context else model.problems()
             if not problems:
                 return model
         raise ValidationError.from_exception_data(cls.__name__, [_as_line(problem) for problem in problems])
@@ -124,6 +137,10 @@ class Model(BaseModel):
         if kind in _FIX_BY_ERROR_TYPE:
             return Problem(path, f"has the wrong type; {_FIX_BY_ERROR_TYPE[kind]}", given)
         return Problem(path, details["msg"].removeprefix("Input "), given)
+
+
+def _list_position(path: KeyPath) -> int:
+    return next((part for part in path[:2] if isinstance(part, int)), -1)
 
 
 def _as_line(problem: Problem) -> InitErrorDetails:

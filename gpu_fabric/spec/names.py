@@ -17,6 +17,10 @@ DRAINING_TAINT = f"{GROUP}/draining"  # keeps new work away from a publisher tha
 
 # On a Node: the extended resources, comma-separated, that its agent may write into capacity and allocatable.
 RESOURCES_ANNOTATION = f"{GROUP}/resources"
+# On a Node: the GPU Operator's labels as they were before we took the node over, as JSON.
+OPERATOR_LABELS_ANNOTATION = f"{GROUP}/operator-labels.v1"
+# On a GpuNode: it counts against its pool's maxUnavailable.
+CHANGING_ANNOTATION = f"{GROUP}/changing"
 # On a pod template or a wanted object: a digest of what was declared.
 REVISION_ANNOTATION = f"{GROUP}/revision"
 # On a FabricManagerPolicy or DraDriver that was declared inside its pool.
@@ -32,3 +36,5 @@ POOL_FINALIZER_PREFIX = f"pool.{GROUP}/"
 AGENT = "gpu-fabric-agent"
 CONTROLLER = "gpu-fabric-controller"
 INSTALLATION = "gpu-fabric-installation"
+
+HTTP_PORT = 9465  # /healthz, /readyz and /metrics of both

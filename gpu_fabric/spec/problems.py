@@ -21,6 +21,9 @@ class Problem:
     def under(self, *prefix: str | int) -> "Problem":
         return replace(self, path=(*prefix, *self.path))
 
+    def without_value(self) -> "Problem":
+        return replace(self, given=None)
+
     def __str__(self) -> str:
         where = _format_path(self.path)
         if self.given is not None:

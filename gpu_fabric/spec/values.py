@@ -65,8 +65,12 @@ def sorted_unique(items: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(items)))
 
 
+POOL_NAME_LENGTH = 40
+
 WholeNumber = Annotated[int, BeforeValidator(_not_a_bool)]
-PoolName = Annotated[str, Text(_DNS_LABEL, 40, "is not a valid name; use lower-case letters, digits and inner hyphens")]
+PoolName = Annotated[
+    str, Text(_DNS_LABEL, POOL_NAME_LENGTH, "is not a valid name; use lower-case letters, digits and inner hyphens")
+]
 Namespace = Annotated[str, Text(_DNS_LABEL, 63, "is not a namespace; use lower-case letters, digits and inner hyphens")]
 ObjectName = Annotated[
     str, Text(DNS_NAME_PATTERN, 253, "is not a Kubernetes name; use lower-case letters, digits, dots and hyphens")

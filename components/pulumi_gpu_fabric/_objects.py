@@ -1,0 +1,121 @@
+"""Kubernetes objects as resources of the Kubernetes provider."""
+
+import functools
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pulumi
+
+from gpu_fabric.manifests.cluster import stage
+from gpu_fabric.manifests.common import Object
+from gpu_fabric.spec import names
+from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.wanted import SETTLED
+from pulumi_gpu_fabric._inputs import PENDING
+
+Objects = Mapping[str, Object]
+
+_ANNOTATION = "pulumi.com/"
+
+
+class KubeObject(pulumi.CustomResource):
+    """The same resource that the provider's typed class makes, without the second it takes to import those."""
+
+    metadata: pulumi.Output[Object]
+    spec: pulumi.Output[Object]
+    status: pulumi.Output[Object | None]
+
+    def __init__(self, name: str, api_version: str, kind: str, fields: Object, opts: pulumi.ResourceOptions) -> None:
+        group_version = api_version if "/" in api_version else f"core/{api_version}"
+        opts = pulumi.ResourceOptions.merge(opts, pulumi.ResourceOptions(version=_provider_version()))
+        super().__init__(f"kubernetes:{group_version}:{kind}", name, fields, opts)
+
+
+@functools.cache
+def _provider_version() -> str:
+    return importlib.metadata.version("pulumi-kubernetes")
+
+
+def settle(outline: Objects, real: "Objects | pulumi.Output[Objects]") -> dict[str, Object]:
+    """`real` in the shape of `outline`. Names and labels stay plain unless an Output went into them."""
+    if not isinstance(real, pulumi.Output):
+        return dict(real)
+
+    def checked(objects: Objects) -> Objects:
+        if objects.keys() != outline.keys():
+            differing = ", ".join(sorted(objects.keys() ^ outline.keys()))
+            raise pulumi.RunError(f"an Output decided whether these exist: {differing}; give that value plain")
+        return objects
+
+    def later(role: str, *path: str) -> pulumi.Output[Any]:
+        return resolved.apply(lambda objects: functools.reduce(dict.__getitem__, path, objects[role]))
+
+    resolved = real.apply(checked)
+    settled = {}
+    for role, obj in outline.items():
+        metadata = {
+            key: later(role, "metadata", key) if PENDING in str(value) and key != "annotations" else value
+            for key, value in obj["metadata"].items()
+        }
+        if "annotations" in metadata:
+            metadata["annotations"] = {
+                key: later(role, "metadata", "annotations", key) for key in metadata["annotations"]
+            }
+        fields = {key: later(role, key) for key in obj if key not in ("apiVersion", "kind", "metadata")}
+        settled[role] = obj | fields | {"metadata": metadata}
+    return settled
+
+
+def create(
+    parent: pulumi.Resource,
+    prefix: str,
+    objects: Objects,
+    placement: Placement,
+    *,
+    after: Sequence[pulumi.Resource] = (),
+    awaited: bool = False,
+    secret: bool = False,
+) -> dict[str, KubeObject]:
+    """Children named `<prefix>-<role>`, each depending on `after` and on those of earlier stages.
+
+    With `awaited`, Pulumi waits for the object of our own kinds to settle. With `secret`, its status is secret.
+    """
+    timeout = f"{placement.timeout_seconds}s"
+    created: dict[str, KubeObject] = {}
+    for role, obj in sorted(objects.items(), key=lambda item: stage(item[1])):
+        ours = obj["apiVersion"] == names.API_VERSION
+        annotations = obj["metadata"].get("annotations", {}) | _pulumi_annotations(obj, placement, awaited)
+        metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
+        opts = pulumi.ResourceOptions(
+            parent=parent,
+            depends_on=[*after, *(created[other] for other in created if stage(objects[other]) < stage(obj))],
+            custom_timeouts=pulumi.CustomTimeouts(create=timeout, update=timeout, delete=timeout),
+            additional_secret_outputs=["status"] if secret and ours else None,
+        )
+        created[role] = KubeObject(
+            f"{prefix}-{role}", obj["apiVersion"], obj["kind"], obj | {"metadata": metadata}, opts
+        )
+    return created
+
+
+def read(parent: pulumi.Resource, name: str, kind: str, id_: pulumi.Input[str], *, secret: bool = False) -> KubeObject:
+    """One of our objects as it is now. A resource's own outputs come from state, and are stale in a later update."""
+    opts = pulumi.ResourceOptions(
+        parent=parent, id=id_, additional_secret_outputs=["spec", "status"] if secret else None
+    )
+    return KubeObject(name, names.API_VERSION, kind, dict.fromkeys(("metadata", "spec", "status")), opts)
+
+
+def _pulumi_annotations(obj: Object, placement: Placement, awaited: bool) -> dict[str, str]:
+    waits = placement.wait == "ready"
+    annotations = {}
+    if obj["kind"] == "DaemonSet" or (obj["kind"] == "Deployment" and not waits):
+        annotations["skipAwait"] = "true"  # one dead node would block a DaemonSet for good
+    if obj["kind"] not in ("DaemonSet", "Deployment"):
+        # Foreground deletion waits for the garbage collector, which takes up to 30 s to notice a new kind.
+        annotations["deletionPropagationPolicy"] = "background"
+    if obj["apiVersion"] == names.API_VERSION and awaited and waits:
+        # Waiting for Ready would sit out the whole timeout on a pool that has failed.
+        annotations["waitFor"] = f"jsonpath={{.status.progress}}={SETTLED}"
+    return {_ANNOTATION + key: value for key, value in annotations.items()}

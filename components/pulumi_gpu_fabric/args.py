@@ -1,0 +1,335 @@
+"""The components' arguments. Generated from gpu_fabric.spec by `make generated`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Required, TypedDict
+
+from pulumi import Input
+
+__all__ = [
+    "ControllerArgs",
+    "DevicePluginArgs",
+    "DeviceSelectionArgs",
+    "DraArgs",
+    "DraDriverArgs",
+    "DriverArgs",
+    "FabricManagerArgs",
+    "FabricManagerPolicyArgs",
+    "FailureModesArgs",
+    "GpuPassthroughClusterArgs",
+    "GpuPoolArgs",
+    "KubeVirtArgs",
+    "MonitoringArgs",
+    "NodeImageArgs",
+    "PoolArgs",
+]
+
+
+class KubeVirtArgs(TypedDict, total=False):
+    """KubeVirt's own configuration."""
+
+    manage: Input[bool]
+    """Merge the pools' resource names and feature gates into the KubeVirt resource."""
+
+
+class ControllerArgs(TypedDict, total=False):
+    """Where the controller runs."""
+
+    replicas: Input[int]
+    """How many run. One leads, and the others stand by."""
+    node_selector: Input[Mapping[str, Input[str]]]
+    """The labels that its nodes must have. The default is any Linux node."""
+    tolerated_taints: Input[Sequence[Input[str]]]
+    """Keys of further taints that it tolerates, besides those of control-plane and GPU nodes."""
+
+
+class MonitoringArgs(TypedDict, total=False):
+    """Objects for the Prometheus Operator and Grafana. The pods serve /metrics either way."""
+
+    alerts: bool
+    """Create a PodMonitor and a PrometheusRule. Their CRDs must be installed."""
+    dashboard: bool
+    """Create a ConfigMap that Grafana's sidecar loads as a dashboard."""
+    labels: Input[Mapping[str, Input[str]]]
+    """Labels for those objects, such as the `release` that your Prometheus selects by."""
+
+
+class DeviceSelectionArgs(TypedDict, total=False):
+    """Which GPUs of each node are taken, with every other function of their cards. The default is every NVIDIA
+    GPU."""
+
+    ids: Input[Sequence[Input[str]] | None]
+    """GPUs by PCI vendor and device ID, such as 10de:2330."""
+    addresses: Input[Sequence[Input[str]] | None]
+    """GPUs by PCI address, such as 0000:3b:00.0."""
+    allow_boot_display: Input[bool]
+    """Also take a card that shows the host's console, which then goes dark."""
+
+
+class DevicePluginArgs(TypedDict, total=False):
+    """Publishing through the kubelet's device plugin API: ours for VMs, NVIDIA's for containers."""
+
+    enabled: bool | None
+    """Unset means on. The device plugin wins when `dra.enabled` is on too."""
+    resource_name: Input[str | None]
+    """The extended resource's name in a VM pool. The default is gpu-fabric.io/<pool>."""
+    partitions: Input[Literal["flexible"] | Sequence[Input[int]]]
+    """In shared mode: `flexible` for any free partition on demand, or a fixed layout, largest first: [4, 2, 1,
+    1]."""
+    version: Input[str | None]
+    """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
+    image: Input[str | None]
+    """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
+    runtime_class_name: Input[str | None]
+    """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
+
+
+class NodeImageArgs(TypedDict, total=False):
+    """The operating system that node settings are rendered for."""
+
+    os: Required[Literal["bottlerocket", "talos", "ubuntu", "rhel", "al2023", "openshift"]]
+    """The nodes' operating system."""
+    version: Input[str | None]
+    """The system's version, as text. It decides which settings exist. Unset or unknown means the newest known."""
+    variant: str | None
+    """Bottlerocket's variant, such as aws-k8s-1.34-nvidia, or for al2023 standard or nvidia. Unset means
+    standard."""
+    cpu: Input[Literal["intel", "amd", "grace", "graviton"] | None]
+    """The nodes' CPU. Unset renders settings that suit both Intel and AMD."""
+    vfio_ids: Input[Sequence[Input[str]]]
+    """Functions that vfio-pci takes at boot, by vendor and device ID, such as a card's audio."""
+    iommu_passthrough: Input[bool | None]
+    """Skip DMA translation for the devices that the host keeps. Unset means on for x86, except on Talos."""
+    kernel_arguments: Input[Sequence[Input[str]]]
+    """More kernel arguments. They are sorted, so write huge pages as default_hugepagesz=1G and hugepages=N."""
+    labels: Input[Mapping[str, Input[str]]]
+    """Labels that a node registers with, besides those of the pool's nodeSelector."""
+    startup_taint: Input[bool | None]
+    """Register with a taint that is lifted when the node is ready. Unset means on, except with the GPU Operator."""
+    hostname_override: Input[str | None]
+    """Bottlerocket: the node's name in Kubernetes, for a pool of one node."""
+    distribution: Input[Literal["kubeadm", "k3s", "rke2"] | None]
+    """Ubuntu and RHEL: what starts the kubelet, and so where labels and taints are written. Unset means kubeadm."""
+    driver_branch: Input[Literal["production", "lts"] | None]
+    """Talos: the branch of the NVIDIA extensions. Unset means production."""
+
+
+class DriverArgs(TypedDict, total=False):
+    """Where NVIDIA's driver and Fabric Manager come from."""
+
+    source: Literal["host", "container", "gpu-operator"] | None
+    """`host`: the node image has them. `container`: gpu-fabric deploys NVIDIA's driver image. `gpu-operator`: the
+    GPU Operator does. The default is `container` once an image is named, and otherwise `host`."""
+    version: Input[str | None]
+    """The driver's full version, such as 595.91.07."""
+    os: Input[str | None]
+    """The nodes' operating system as NVIDIA's image tags spell it, such as ubuntu24.04."""
+    image: Input[str | None]
+    """The whole image reference, for a mirror. The default is nvcr.io/nvidia/driver:<version>-<os>."""
+    kernel_module_type: Input[Literal["auto", "open", "proprietary"] | None]
+    """Which kernel modules the image builds. The default is `auto`."""
+
+
+class FailureModesArgs(TypedDict, total=False):
+    """What Fabric Manager does about a fault: drop the partitions that it touches, or turn off the switch and its
+    peer and carry on with less bandwidth. An unset one is left as the driver ships it, which is `drop-
+    partitions`."""
+
+    access_link: Input[Literal["drop-partitions", "disable-switch"] | None]
+    """A link between a GPU and a switch is lost."""
+    trunk_link: Input[Literal["drop-partitions", "disable-switch"] | None]
+    """A link between two switches is lost."""
+    nvswitch: Input[Literal["drop-partitions", "disable-switch"] | None]
+    """A switch is lost."""
+
+
+class FabricManagerArgs(TypedDict, total=False):
+    """How Fabric Manager (FM) is set up on a pool's nodes."""
+
+    mode: Input[Literal["full-passthrough", "shared-nvswitch", "vgpu"]]
+    """`full-passthrough`: one VM gets the whole board and runs FM. `shared-nvswitch`: the host runs FM, and each VM
+    gets a partition. `vgpu`: the host runs FM and keeps the GPUs."""
+    driver: DriverArgs
+    """Where NVIDIA's driver and FM come from. The default is the node image."""
+    failure_modes: Input[FailureModesArgs]
+    """What FM does about a lost link or switch."""
+    log_level: Input[Literal["none", "critical", "error", "warning", "info"] | None]
+    """How much FM logs. Unset, it is left as the driver ships it."""
+    extra_config: Input[Mapping[str, Input[str]]]
+    """Further keys of fabricmanager.cfg, such as LOG_USE_SYSLOG: 1."""
+    driver_timeout_seconds: Input[int]
+    """How long a node waits for the driver and FM, before binding and again after it, until it counts as failed."""
+    vfio_timeout_seconds: Input[int]
+    """How long a node in shared mode waits for its GPUs to read back as usable on vfio, until it counts as
+    failed."""
+
+
+class DraArgs(TypedDict, total=False):
+    """Publishing through NVIDIA's DRA driver."""
+
+    enabled: Input[bool | None]
+    """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
+    version: Input[str | None]
+    """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
+    image: Input[str | None]
+    """The driver's whole image reference, for a mirror."""
+    driver_root: Input[str | None]
+    """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the
+    OS."""
+    feature_gates: Input[Mapping[str, Input[bool]]]
+    """Further feature gates, such as TimeSlicingSettings. Those for passthrough and partitions follow from the
+    pool."""
+    standard_device_classes: bool
+    """Also create gpu.nvidia.com, vfio.gpu.nvidia.com and mig.nvidia.com. Only one owner in a cluster can."""
+
+
+class PoolArgs(TypedDict, total=False):
+    """A whole pool, as declared in a cluster or assembled from its three objects."""
+
+    node_selector: Required[Input[Mapping[str, Input[str]]]]
+    """The labels that a node must have to belong to the pool."""
+    workload: Literal["kubevirt", "kata", "container"]
+    """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
+    devices: Input[DeviceSelectionArgs]
+    """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
+    max_unavailable: Input[int]
+    """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
+    max_failed: Input[int]
+    """How many failed nodes are only warned of. One more fails an update and halts a rollout."""
+    paused: Input[bool]
+    """Start no change on a node that offers GPUs."""
+    device_plugin: DevicePluginArgs
+    """Publishing through the kubelet's device plugin API."""
+    node_image: NodeImageArgs | None
+    """The nodes' operating system, for rendering their user data."""
+    name: Required[str]
+    """The pool's name, unique in the cluster."""
+    fabric_manager: FabricManagerArgs | None
+    """How Fabric Manager is set up. The default is full passthrough."""
+    dra: DraArgs | None
+    """Publishing through NVIDIA's DRA driver."""
+
+
+class GpuPassthroughClusterArgs(TypedDict, total=False):
+    """The arguments of GpuPassthroughCluster, and the content of a cluster file."""
+
+    namespace: Input[str]
+    """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
+    image_pull_secrets: Input[Sequence[Input[str]]]
+    """Names of image pull Secrets in that namespace."""
+    image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
+    """When the kubelet pulls the images."""
+    wait: Literal["ready", "accepted"]
+    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    timeout_seconds: int
+    """How long `pulumi up` and `pulumi destroy` wait for each object."""
+    image: Input[str]
+    """The gpu-fabric image that the controller and the agents run."""
+    kubevirt: Input[KubeVirtArgs]
+    """KubeVirt's own configuration."""
+    controller: Input[ControllerArgs]
+    """Where the controller runs."""
+    monitoring: MonitoringArgs
+    """Alert rules and a dashboard, both off by default."""
+    pools: Sequence[PoolArgs]
+    """The pools. More can be added from other stacks."""
+
+
+class GpuPoolArgs(TypedDict, total=False):
+    """A set of nodes, and what is done with their GPUs. The cluster must have a GpuPassthroughCluster."""
+
+    node_selector: Input[Mapping[str, Input[str]]]
+    """The labels that a node must have to belong to the pool."""
+    workload: Literal["kubevirt", "kata", "container"]
+    """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
+    devices: Input[DeviceSelectionArgs]
+    """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
+    max_unavailable: Input[int]
+    """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
+    max_failed: Input[int]
+    """How many failed nodes are only warned of. One more fails an update and halts a rollout."""
+    paused: Input[bool]
+    """Start no change on a node that offers GPUs."""
+    device_plugin: DevicePluginArgs
+    """Publishing through the kubelet's device plugin API."""
+    node_image: NodeImageArgs | None
+    """The nodes' operating system, for rendering their user data."""
+    name: str
+    """The pool's name, unique in the cluster."""
+    fabric_manager: FabricManagerArgs | None
+    """How Fabric Manager is set up. The default is full passthrough."""
+    dra: DraArgs | None
+    """Publishing through NVIDIA's DRA driver."""
+    namespace: Input[str]
+    """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
+    image_pull_secrets: Input[Sequence[Input[str]]]
+    """Names of image pull Secrets in that namespace."""
+    image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
+    """When the kubelet pulls the images."""
+    wait: Literal["ready", "accepted"]
+    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    timeout_seconds: int
+    """How long `pulumi up` and `pulumi destroy` wait for each object."""
+
+
+class FabricManagerPolicyArgs(TypedDict, total=False):
+    """How Fabric Manager is set up on the nodes of an existing pool."""
+
+    mode: Input[Literal["full-passthrough", "shared-nvswitch", "vgpu"]]
+    """`full-passthrough`: one VM gets the whole board and runs FM. `shared-nvswitch`: the host runs FM, and each VM
+    gets a partition. `vgpu`: the host runs FM and keeps the GPUs."""
+    driver: DriverArgs
+    """Where NVIDIA's driver and FM come from. The default is the node image."""
+    failure_modes: Input[FailureModesArgs]
+    """What FM does about a lost link or switch."""
+    log_level: Input[Literal["none", "critical", "error", "warning", "info"] | None]
+    """How much FM logs. Unset, it is left as the driver ships it."""
+    extra_config: Input[Mapping[str, Input[str]]]
+    """Further keys of fabricmanager.cfg, such as LOG_USE_SYSLOG: 1."""
+    driver_timeout_seconds: Input[int]
+    """How long a node waits for the driver and FM, before binding and again after it, until it counts as failed."""
+    vfio_timeout_seconds: Input[int]
+    """How long a node in shared mode waits for its GPUs to read back as usable on vfio, until it counts as
+    failed."""
+    namespace: Input[str]
+    """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
+    image_pull_secrets: Input[Sequence[Input[str]]]
+    """Names of image pull Secrets in that namespace."""
+    image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
+    """When the kubelet pulls the images."""
+    wait: Literal["ready", "accepted"]
+    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    timeout_seconds: int
+    """How long `pulumi up` and `pulumi destroy` wait for each object."""
+    pool: Input[str]
+    """The name of a pool that exists and does not declare this inline."""
+
+
+class DraDriverArgs(TypedDict, total=False):
+    """NVIDIA's DRA driver on the nodes of an existing pool."""
+
+    enabled: Input[bool | None]
+    """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
+    version: Input[str | None]
+    """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
+    image: Input[str | None]
+    """The driver's whole image reference, for a mirror."""
+    driver_root: Input[str | None]
+    """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the
+    OS."""
+    feature_gates: Input[Mapping[str, Input[bool]]]
+    """Further feature gates, such as TimeSlicingSettings. Those for passthrough and partitions follow from the
+    pool."""
+    standard_device_classes: bool
+    """Also create gpu.nvidia.com, vfio.gpu.nvidia.com and mig.nvidia.com. Only one owner in a cluster can."""
+    namespace: Input[str]
+    """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
+    image_pull_secrets: Input[Sequence[Input[str]]]
+    """Names of image pull Secrets in that namespace."""
+    image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
+    """When the kubelet pulls the images."""
+    wait: Literal["ready", "accepted"]
+    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    timeout_seconds: int
+    """How long `pulumi up` and `pulumi destroy` wait for each object."""
+    pool: Input[str]
+    """The name of a pool that exists and does not declare this inline."""

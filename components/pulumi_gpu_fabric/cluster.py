@@ -1,0 +1,79 @@
+"""GpuPassthroughCluster."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Unpack, cast
+
+import pulumi
+
+from gpu_fabric.manifests import crds, installation, monitoring
+from gpu_fabric.manifests.common import Object, revision_of
+from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.cluster import Installation, Placement
+from gpu_fabric.spec.model import Model, fold
+from gpu_fabric.spec.standalone import StandalonePool
+from pulumi_gpu_fabric import _inputs, _objects
+from pulumi_gpu_fabric._component import Component, WithinCluster
+from pulumi_gpu_fabric.args import GpuPassthroughClusterArgs
+from pulumi_gpu_fabric.pool import GpuPool
+
+
+class GpuPassthroughCluster(Component):
+    """Turns the NVIDIA nodes of a Kubernetes cluster into hosts for GPU virtual machines. A cluster has one."""
+
+    namespace: pulumi.Output[str]
+    """The namespace of gpu-fabric's pods, for pools in other stacks. Known once those can be declared."""
+    pools: pulumi.Output[dict[str, dict[str, Any]]]
+    """By pool name: resource names, selector, tolerations and node settings."""
+    status: pulumi.Output[dict[str, dict[str, Any]]]
+    """By pool name: phase, node counts and GPU count when the update ended."""
+
+    def __init__(
+        self,
+        resource_name: str,
+        args: GpuPassthroughClusterArgs | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+        **keywords: Unpack[GpuPassthroughClusterArgs],
+    ) -> None:
+        title = f"GpuPassthroughCluster {resource_name!r}"
+        arguments = _inputs.Arguments(ClusterSpec, _inputs.merge(args, keywords, title), title)
+        outline = arguments.outline
+        super().__init__("GpuPassthroughCluster", resource_name, opts)
+        arguments.warn(ClusterSpec.warnings, self)
+
+        def objects_from(
+            function: Callable[[Installation], _objects.Objects], keys: Iterable[str]
+        ) -> dict[str, Object]:
+            return _objects.settle(function(outline), arguments.derive(function, only=keys))
+
+        every_key = Installation.model_fields
+        objects = (
+            crds.definitions()
+            | objects_from(installation.foundation_objects, ["namespace", "kubevirt"])
+            | objects_from(monitoring.monitoring_objects, ["namespace", "monitoring"])
+            | objects_from(installation.workload_objects, every_key)
+        )
+        last = _objects.create(self, resource_name, objects, outline)["installation"]
+
+        revision = arguments.derive(
+            lambda given: revision_of(installation.workload_objects(given)["agent"]), only=every_key
+        )
+        if isinstance(revision, pulumi.Output):
+            revision = pulumi.Output.unsecret(revision)  # a digest, so that a secret image leaves the pools readable
+        raw = {fold(key): value for key, value in arguments.raw.items()}
+        placement = {key: raw[fold(key)] for key in Placement.model_fields if fold(key) in raw}
+        pools = {}
+        for pool, given in zip(outline.pools, raw.get("pools") or (), strict=True):
+            own = _inputs.Arguments(StandalonePool, {**_as_data(given), **placement}, f"pool {pool.name} of {title}")
+            within = cast(Any, WithinCluster(own, [last], revision))
+            pools[pool.name] = GpuPool(f"{resource_name}-pool-{pool.name}", within, pulumi.ResourceOptions(parent=self))
+
+        namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])
+        self._finish(
+            namespace=last.urn.apply(lambda _: namespace),
+            pools={name: pool.pool for name, pool in pools.items()},
+            status={name: pool.status for name, pool in pools.items()},
+        )
+
+
+def _as_data(pool: Mapping[str, Any] | Model) -> Mapping[str, Any]:
+    return pool.to_data() if isinstance(pool, Model) else pool

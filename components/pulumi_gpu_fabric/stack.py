@@ -1,0 +1,44 @@
+"""A whole Pulumi program that takes its arguments from the stack's configuration."""
+
+import contextlib
+import json
+from typing import Any
+
+import pulumi
+from pulumi.runtime import config
+
+from gpu_fabric.spec.problems import KeyPath
+from pulumi_gpu_fabric._inputs import decides_what_exists
+from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
+
+__all__ = ["run"]
+
+
+def run() -> GpuPassthroughCluster:
+    """Declare a GpuPassthroughCluster named `gpus`, and export its outputs. Every key of the project is an argument."""
+    arguments: Any = {}
+    for key, text in (config.get_config_env() | config.CONFIG.get()).items():
+        project, _, name = key.partition(":")
+        if project == pulumi.get_project():
+            value = _structured(text)
+            arguments[name] = _secret(value, (name,)) if config.is_config_secret(key) else value
+    cluster = GpuPassthroughCluster("gpus", arguments)
+    for output in ("namespace", "pools", "status"):
+        pulumi.export(output, getattr(cluster, output))
+    return cluster
+
+
+def _structured(text: str) -> object:
+    if text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    return text or None
+
+
+def _secret(value: object, path: KeyPath) -> object:
+    """Pulumi says only that a key holds a secret somewhere, so everything in it that can be secret is."""
+    if isinstance(value, dict):
+        return {key: _secret(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_secret(item, (*path, index)) for index, item in enumerate(value)]
+    return value if decides_what_exists(path) else pulumi.Output.secret(value)

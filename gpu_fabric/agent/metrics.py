@@ -1,0 +1,46 @@
+"""The agent's Prometheus metrics, read from the status that it last worked out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gpu_fabric.kube.api import Object
+
+
+class AgentMetrics(Collector):
+    def __init__(self, node: str, status: Callable[[], Object]) -> None:
+        self._node = node
+        self._status = status
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def describe(self) -> list[Metric]:
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        if not status:
+            return
+        gpus = [device for device in status["devices"] if device["kind"] == "gpu"]
+        partitions = status.get("fabric", {}).get("partitions", ())
+        yield self._gauge(
+            "phase", "1 for the node's phase and reason.", ["phase", "reason"], {(status["phase"], status["reason"]): 1}
+        )
+        yield self._gauge("gpus", "GPUs by driver.", ["driver"], Counter((gpu.get("driver", "none"),) for gpu in gpus))
+        yield self._gauge("gpus_granted", "GPUs granted to pods.", [], {(): sum("holder" in gpu for gpu in gpus)})
+        yield self._gauge(
+            "offered", "Devices on offer.", ["resource"], {(name,): count for name, count in status["offered"].items()}
+        )
+        active = Counter((str(len(each["modules"])),) for each in partitions if each["active"])
+        yield self._gauge("active_partitions", "Active partitions by size.", ["size"], active)
+
+    def _gauge(self, name: str, about: str, labels: list[str], values: Mapping[Any, int]) -> Metric:
+        gauge = GaugeMetricFamily(f"gpu_fabric_node_{name}", about, labels=["node", *labels])
+        for key, value in values.items():
+            gauge.add_metric([self._node, *key], value)
+        return gauge

@@ -1,0 +1,100 @@
+"""`gpu-fabric demo` and `gpu-fabric lab`."""
+
+import contextlib
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+
+import click
+
+_DEFAULT_NODES = ("hgx-1=hgx-h100", "hgx-2=hgx-b200", "workstation-1=workstation")
+_MOST_NODES = 32
+
+
+@contextlib.contextmanager
+def _lab_errors() -> Iterator[None]:
+    try:
+        from gpu_fabric.kube.api import ApiError
+        from gpu_fabric.lab.console import LabError
+    except ModuleNotFoundError as error:
+        raise click.ClickException(f"the lab needs the whole package, and {error.name} is missing here") from None
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        yield
+    except (LabError, ApiError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+@click.command()
+def demo() -> None:
+    """Run the whole life of a stack against a real control plane and simulated GPU nodes."""
+    with _lab_errors():
+        from gpu_fabric.lab import demo as lab_demo
+
+        lab_demo.run()
+
+
+@click.group()
+def lab() -> None:
+    """Keep a local cluster with simulated GPU nodes, to run your own stacks against."""
+
+
+def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, str]]:
+    from gpu_fabric.lab.hardware import MACHINES
+
+    nodes = [(name, machine) for name, _, machine in (each.lower().partition("=") for each in given)]
+    for name, machine in nodes:
+        if not re.fullmatch(r"[a-z]([-a-z0-9]{0,14}[a-z0-9])?", name) or name == "control" or machine not in MACHINES:
+            fix = (
+                f"a name of up to 16 letters, digits and hyphens, other than control, and one of {', '.join(MACHINES)}"
+            )
+            raise click.BadParameter(f"{name}={machine}: write NAME=MACHINE, with {fix}")
+    if len(dict(nodes)) < len(nodes) or len(nodes) > _MOST_NODES:
+        raise click.BadParameter(f"give at most {_MOST_NODES} nodes, each with its own name")
+    return nodes
+
+
+@lab.command()
+@click.option(
+    "--node",
+    "nodes",
+    multiple=True,
+    callback=_nodes,
+    metavar="NAME=MACHINE",
+    help="A simulated node, labelled example.com/pool=<NAME without its number>. Repeat for more.  "
+    f"[default: {' '.join(_DEFAULT_NODES)}]",
+)
+def up(nodes: list[tuple[str, str]]) -> None:
+    """Start the lab unless it is up, and print its environment: eval "$(gpu-fabric lab up)"."""
+    with _lab_errors():
+        from gpu_fabric.lab import keeper, programs, pulumi_cli
+
+        with programs.cache_lock("lab"):
+            record = keeper.running()
+            if record is None:
+                pulumi_cli.install()
+                wanted = nodes or [tuple(each.split("=")) for each in _DEFAULT_NODES]
+                record = keeper.start([keeper.NodeRequest(*node) for node in wanted])
+            elif nodes and nodes != list(map(tuple, record["nodes"])):
+                raise click.ClickException("a lab with other nodes is up; run `gpu-fabric lab down` first")
+        for node in (keeper.NodeRequest(*each) for each in record["nodes"]):
+            click.echo(f"Node {node.name}: {node.machine}, labelled {keeper.POOL_LABEL}={node.pool}", err=True)
+        click.echo(f"Host trees are in {record['folder']}/n, and pod logs in {record['folder']}/pods.", err=True)
+        first = "" if record["selected"] else f"`pulumi stack init {keeper.STACK}` and "
+        click.echo(f"With this environment, run {first}`pulumi up`. End with `gpu-fabric lab down`.", err=True)
+        for key, value in record["environment"].items():
+            click.echo(f"export {key}={shlex.quote(value)}")
+
+
+@lab.command()
+def down() -> None:
+    """Stop the lab and delete everything in it, Pulumi's state included."""
+    with _lab_errors():
+        from gpu_fabric.lab import keeper
+
+        record = keeper.running()
+        if record:
+            keeper.stop(record)
+        click.echo("The lab is down." if record else "No lab is up.", err=True)

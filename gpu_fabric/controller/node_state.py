@@ -1,0 +1,142 @@
+"""One node as the controller sees it: its Node, its GpuNode and our pods on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gpu_fabric.controller.footprint import Footprint
+from gpu_fabric.controller.pools import Pool
+from gpu_fabric.controller.snapshot import annotations_of, is_deleting
+from gpu_fabric.kube import clock
+from gpu_fabric.kube.api import Object
+from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.spec import names
+
+PUBLISHERS = ("dra-driver", "device-plugin")
+
+_HOPELESS = {
+    "CrashLoopBackOff",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "ErrImageNeverPull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "RunContainerError",
+}
+
+
+class Verdict(NamedTuple):
+    state: Literal["ready", "progressing", "waiting", "failed"]
+    reason: str
+    message: str = ""
+
+    def about(self, node: str) -> str:
+        return f"node {node}: {self.reason}" + (f": {self.message}" if self.message else "")
+
+
+@dataclass
+class NodeState:
+    """`owner` is the pool that should have the node, and `current` what its GpuNode holds now."""
+
+    node: Object
+    gpu_node: Object | None
+    owner: Pool | None
+    current: Footprint | None
+    daemon_sets: Mapping[str, Object]
+    pods: list[Object] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.name: str = self.node["metadata"]["name"]
+        self.labels: Mapping[str, str] = self.node["metadata"].get("labels", {})
+        self.status: Object = self.gpu_node.get("status", {}) if self.gpu_node else {}
+        self.intent: str = self.gpu_node["spec"]["intent"] if self.gpu_node else ""
+        self.pool_name: str = self.gpu_node["spec"]["pool"]["name"] if self.gpu_node else ""
+        self._ready = next((c for c in self.node["status"].get("conditions", ()) if c["type"] == "Ready"), {})
+
+    @property
+    def target(self) -> Footprint | None:
+        return self.owner.footprint if self.owner else None
+
+    @property
+    def reachable(self) -> bool:
+        return bool(self._ready.get("status") == "True")
+
+    def unreachable_seconds(self, now: float) -> float:
+        since = self._ready.get("lastTransitionTime") or self.node["metadata"]["creationTimestamp"]
+        return 0 if self.reachable else now - clock.seconds_of(since)
+
+    @property
+    def phase(self) -> str | None:
+        """The agent's phase, if it is about this spec and this boot."""
+        if self.gpu_node is None or self.status.get("observedGeneration") != self.gpu_node["metadata"]["generation"]:
+            return None
+        return self.status["phase"] if self.status["bootId"] == self.node["status"]["nodeInfo"]["bootID"] else None
+
+    @property
+    def changing(self) -> bool:
+        return self.gpu_node is not None and names.CHANGING_ANNOTATION in annotations_of(self.gpu_node)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.status.get("workloads"))
+
+    @property
+    def offers_gpus(self) -> bool:
+        """Through anyone's publisher. A node that is to be taken over from the GPU Operator counts as one that does."""
+        allocatable = self.node["status"].get("allocatable", {})
+        return (
+            self.intent == "Observe"
+            or self.status.get("phase") == "Ready"
+            or names.PUBLISHER_LABEL in self.labels
+            or any(self.status.get("offered", {}).values())
+            or self.busy
+            or any(key.startswith("nvidia.com/") and count != "0" for key, count in allocatable.items())
+        )
+
+    def pods_of(self, *components: str) -> list[Object]:
+        return [pod for pod in self.pods if pod["metadata"]["labels"].get(names.COMPONENT_LABEL) in components]
+
+    def outdated(self, component: str) -> list[Object]:
+        """Pods that are older than their DaemonSet's template."""
+        return [
+            pod
+            for pod in self.pods_of(component)
+            if (daemon_set := self.daemon_sets.get(daemon_set_of(pod))) and revision_of(daemon_set) != revision_of(pod)
+        ]
+
+    def why_pod_cannot_start(self, *components: str) -> str:
+        """Empty unless the kubelet has given up on a pod for now."""
+        for pod in self.pods_of(*components):
+            status = pod.get("status", {})
+            for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+                waiting = container.get("state", {}).get("waiting", {})
+                if waiting.get("reason") in _HOPELESS and not is_deleting(pod):
+                    ended = container.get("lastState", {}).get("terminated", {}).get("message", "")
+                    detail = " ".join(f"{waiting.get('message', '')} {ended[-400:]}".split())
+                    return f"pod {pod['metadata']['name']} is in {waiting['reason']} ({detail}); {advice_for(pod)}"
+        return ""
+
+
+def daemon_set_of(pod: Object) -> str:
+    return str(pod["metadata"]["labels"].get("app.kubernetes.io/name", ""))
+
+
+def is_ready(pod: Object) -> bool:
+    conditions = pod.get("status", {}).get("conditions", ())
+    return not is_deleting(pod) and any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
+
+
+def advice_for(pod: Object) -> str:
+    metadata = pod["metadata"]
+    return f"check its image and pull secrets with `kubectl -n {metadata['namespace']} describe pod {metadata['name']}`"
+
+
+def node_of(pod: Object) -> str:
+    """A DaemonSet's pod names its node in its affinity before the scheduler has bound it."""
+    if name := pod["spec"].get("nodeName"):
+        return str(name)
+    required = (
+        pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    )
+    terms = required["nodeSelectorTerms"] if required else ()
+    return next((str(match["values"][0]) for term in terms for match in term.get("matchFields", ())), "")

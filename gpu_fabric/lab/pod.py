@@ -1,0 +1,237 @@
+"""The life of one pod on a simulated node."""
+
+import contextlib
+import http.client
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpu_fabric.kube import kinds
+from gpu_fabric.kube.api import ApiError, Object
+from gpu_fabric.lab import containers
+from gpu_fabric.lab.control_plane import ControlPlane
+from gpu_fabric.lab.device_manager import Admission, AdmissionError, PreStartError
+from gpu_fabric.lab.node import LabNode
+
+_T = TypeVar("_T")
+
+_POLL_SECONDS = 0.1
+_RETRY_SECONDS = 0.5
+_CRASHES_BEFORE_BACK_OFF = 3
+_HEALTHY_SECONDS = 10
+
+
+class _EndedError(Exception):
+    pass
+
+
+class Pod:
+    """Runs in a thread of its own, from admission until it is deleted or its node loses power."""
+
+    def __init__(self, obj: Object, node: LabNode, plane: ControlPlane) -> None:
+        self.obj = obj
+        self.node = node
+        self.name: str = obj["metadata"]["name"]
+        self.namespace: str = obj["metadata"]["namespace"]
+        self.address = ".".join(["127", *(str(random.randint(2, 254)) for _ in range(3))])
+        self.log = plane.folder.parent / "pods" / f"{node.name}_{self.name}.log"
+        self.admission = Admission()
+        self.process: subprocess.Popen[bytes] | None = None
+        self._plane = plane
+        self._ending = threading.Event()
+        self._powered = True
+        self._status: Object = {}
+        self._thread = threading.Thread(target=self._live, name=f"pod-{self.name}", daemon=True)
+        self._thread.start()
+
+    def end(self) -> None:
+        """The pod has been deleted."""
+        self._ending.set()
+
+    def cut_power(self) -> None:
+        self._powered = False
+        self._ending.set()
+        self.signal(signal.SIGKILL)
+        self._thread.join()
+
+    def signal(self, number: int) -> None:
+        """To every process of the container."""
+        if process := self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+    def _live(self) -> None:
+        devices = self.node.devices
+        with contextlib.suppress(_EndedError):
+            if self._admit():
+                host_root = self.node.host.root if self.node.has_gpus else None
+                launch = containers.launch(self.obj, self.address, host_root)
+                self._run(*launch) if launch else self._pretend()
+            self._ending.wait()
+        if not self._await_node():
+            return
+        if devices:
+            devices.remove(self.obj)
+        same = {"uid": self.obj["metadata"]["uid"]}
+        with contextlib.suppress(_EndedError):
+            self._ask(
+                lambda: self._plane.api.delete(
+                    kinds.POD, self.name, self.namespace, gracePeriodSeconds=0, preconditions=same
+                ),
+                while_ending=True,
+            )
+
+    def _admit(self) -> bool:
+        self._pause(0)
+        if self.obj.get("status", {}).get("phase") in ("Failed", "Succeeded"):
+            return False
+        if not self.node.devices:
+            return True
+        try:
+            self.admission = self.node.devices.admit(self.obj, self._claims())
+        except AdmissionError as error:
+            self._report({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": str(error)})
+            return False
+        return True
+
+    def _claims(self) -> list[Object]:
+        named = [
+            each["resourceClaimName"]
+            for each in self.obj["spec"].get("resourceClaims", ())
+            if "resourceClaimName" in each
+        ]
+        named += [each["resourceClaimName"] for each in self.obj.get("status", {}).get("resourceClaimStatuses", ())]
+        claims = self._ask(lambda: [self._plane.api.get(kinds.RESOURCE_CLAIM, name, self.namespace) for name in named])
+        return [claim for claim in claims if claim]
+
+    def _prepare(self) -> None:
+        image = self.obj["spec"]["containers"][0]["image"]
+        while image in self.node.broken_images:
+            self._report_waiting("ImagePullBackOff", f'Back-off pulling image "{image}"')
+            self._pause(_RETRY_SECONDS)
+        while self.node.devices:
+            try:
+                return self.node.devices.pre_start(self.obj)
+            except PreStartError as error:
+                self._report_waiting("CreateContainerConfigError", str(error))
+                self._pause(_RETRY_SECONDS)
+        return None
+
+    def _pretend(self) -> None:
+        """Holds its devices as a VM would."""
+        self._prepare()
+        with contextlib.ExitStack() as holding:
+            if addresses := self.admission.addresses:
+                uid, title = self.obj["metadata"]["uid"], f"{self.namespace}/{self.name}"
+                try:
+                    holding.enter_context(self.node.host.hold(addresses, pod_uid=uid, pod=title))
+                except OSError as error:
+                    self._report({"phase": "Failed", "reason": "CannotOpenDevices", "message": str(error)})
+                    assert self.node.devices is not None
+                    self.node.devices.remove(self.obj)
+                    return
+            self._report_running(ready=True)
+            self._ending.wait()
+            self._await_node()
+
+    def _run(self, command: list[str], env: dict[str, str]) -> None:
+        self.log.parent.mkdir(exist_ok=True)
+        token = self._ask(lambda: self._plane.pod_token(self.obj))
+        env["KUBECONFIG"] = str(self._plane.write_kubeconfig(self.log.with_suffix(".kubeconfig"), token))
+        crashes = 0
+        while True:
+            self._prepare()
+            began = time.monotonic()
+            process = self.process = self._plane.processes.start(command, self.log, env, self.log.parent)
+            try:
+                self._supervise(process)
+            finally:
+                self._stop(process)
+            by_itself = process.returncode >= 0 and time.monotonic() - began < _HEALTHY_SECONDS
+            crashes = crashes + 1 if by_itself else 0
+            if crashes >= _CRASHES_BEFORE_BACK_OFF:
+                self._report_waiting("CrashLoopBackOff", self.log.read_text(errors="replace")[-400:])
+            else:
+                self._report_running(ready=False)
+            self._pause(min(_RETRY_SECONDS * 2**crashes, _HEALTHY_SECONDS))
+
+    def _supervise(self, process: "subprocess.Popen[bytes]") -> None:
+        url, ready = containers.readiness_url(self.obj, self.address), False
+        while process.poll() is None:
+            self._pause(_RETRY_SECONDS if ready or url is None else _POLL_SECONDS)
+            if not ready and process.poll() is None and (ready := url is None or _answers(url)):
+                self._report_running(ready=True)
+
+    def _stop(self, process: "subprocess.Popen[bytes]") -> None:
+        if self._await_node():
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(self.obj["spec"].get("terminationGracePeriodSeconds", 30))
+        self.signal(signal.SIGKILL)
+        process.wait()
+        self.process = None
+
+    def _report_running(self, *, ready: bool) -> None:
+        self._report_container("Running", {"running": {}}, ready)
+
+    def _report_waiting(self, reason: str, message: str) -> None:
+        self._report_container("Pending", {"waiting": {"reason": reason, "message": message}}, False)
+
+    def _report_container(self, phase: str, state: Object, ready: bool) -> None:
+        container = self.obj["spec"]["containers"][0]
+        own = {"name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0}
+        conditions = [{"type": kind, "status": "True"} for kind in ("PodScheduled", "Initialized")]
+        conditions += [{"type": kind, "status": str(ready)} for kind in ("ContainersReady", "Ready")]
+        statuses = [own | {"ready": ready, "state": state}]
+        self._report(
+            {
+                "phase": phase,
+                "podIP": self.address,
+                "podIPs": [{"ip": self.address}],
+                "conditions": conditions,
+                "containerStatuses": statuses,
+            }
+        )
+
+    def _report(self, status: Object) -> None:
+        if status != self._status:
+            patch = {"metadata": {"uid": self.obj["metadata"]["uid"]}, "status": status}
+            self._ask(lambda: self._plane.api.patch(kinds.POD, self.name, patch, self.namespace, "status"))
+            self._status = status
+
+    def _ask(self, request: Callable[[], _T], *, while_ending: bool = False) -> _T:
+        """Tries again for as long as the API server is away."""
+        while self._powered:
+            try:
+                return request()
+            except ApiError as error:
+                if error.code in (404, 409) and while_ending:
+                    break
+                time.sleep(_RETRY_SECONDS) if while_ending else self._pause(_RETRY_SECONDS)
+        raise _EndedError
+
+    def _pause(self, seconds: float) -> None:
+        if self._ending.wait(seconds) or not self._await_node() or self._ending.is_set():
+            raise _EndedError
+
+    def _await_node(self) -> bool:
+        """A node that cannot be reached hears of no deletion. False once it has lost power."""
+        while self._powered and not self.node.online.wait(_POLL_SECONDS):
+            pass
+        return self._powered
+
+
+def _answers(url: str) -> bool:
+    parts = urllib.parse.urlsplit(url)
+    try:
+        with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=5)) as connection:
+            connection.request("GET", parts.path)
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False

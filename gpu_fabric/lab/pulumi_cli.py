@@ -1,0 +1,62 @@
+"""The Pulumi CLI, set up to run against a lab and nothing else."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from gpu_fabric.lab import programs, provider
+from gpu_fabric.lab.console import LabError, say
+from gpu_fabric.lab.control_plane import ControlPlane
+
+PASSPHRASE = "lab"
+
+
+def install() -> None:
+    """Fetch whatever is missing, and say which versions the lab runs."""
+    kubernetes = programs.version_of(programs.program("kube-apiserver"), "--version")
+    etcd = programs.version_of(programs.program("etcd"), "--version")
+    pulumi = programs.version_of(programs.program("pulumi"), "version")
+    found = provider.kubernetes_provider()
+    say(
+        f"Kubernetes {kubernetes}, etcd {etcd}, Pulumi {pulumi}, its Kubernetes provider {found.version} ({found.origin})"
+    )
+
+
+def environment(plane: ControlPlane) -> dict[str, str]:
+    """What to add to a shell's environment. State and plugins stay in the lab's own folder."""
+    folder = plane.folder.parent
+    plugin = folder / f"pulumi/plugins/resource-kubernetes-v{provider.sdk_version()}/{provider.PLUGIN}"
+    links = {plugin: provider.kubernetes_provider().path}
+    # Links, because the folders of those programs hold a Python of their own.
+    links |= {folder / "bin" / name: programs.program(name) for name in ("pulumi", "kubectl")}
+    if yaml_host := provider.installed_yaml_host():
+        links[folder / "bin" / provider.YAML_HOST] = yaml_host
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(target)
+    (folder / "state").mkdir(exist_ok=True)
+    return {
+        "KUBECONFIG": str(plane.kubeconfig),
+        "PATH": os.pathsep.join(
+            [str(folder / "bin"), str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
+        ),
+        "PULUMI_BACKEND_URL": (folder / "state").as_uri(),
+        "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
+        "PULUMI_HOME": str(folder / "pulumi"),
+        "PULUMI_PYTHON_CMD": sys.executable,
+        "PULUMI_SKIP_UPDATE_CHECK": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def run(plane: ControlPlane, project: Path, *arguments: str) -> str:
+    """The command's output. Raises LabError with it if the command fails."""
+    log = plane.folder / "pulumi.log"
+    log.write_text("")
+    command = [programs.program("pulumi"), *arguments, "--non-interactive", "--color=never"]
+    process = plane.processes.start(command, log, os.environ | environment(plane), project)
+    if process.wait():
+        raise LabError(f"`pulumi {subprocess.list2cmdline(arguments)}` failed:\n{log.read_text()}")
+    return log.read_text()

@@ -1,0 +1,119 @@
+"""What the controller and the agents may do: RBAC, and the admission policy that confines an agent to its node."""
+
+from gpu_fabric.manifests.common import Object, admission_policy, grant, rule, service_account
+from gpu_fabric.spec import names
+from gpu_fabric.spec.cluster import Installation
+
+_WANTED = ["gpupools", "fabricmanagerpolicies", "dradrivers"]
+_READ = "list watch"
+
+
+def _same_except(path: str, keys: str) -> str:
+    """CEL: the map at `path` differs between the old and the new object only at keys `k` for which `keys` holds."""
+    new, old = (f"dyn({side}).?{path}.orValue({{}})" for side in ("object", "oldObject"))
+    return f"{new}.all(k, {keys} || (k in {old} && {new}[k] == {old}[k])) && {old}.all(k, {keys} || k in {new})"
+
+
+def _confinement(namespace: str) -> Object:
+    ours = f"k.startsWith('{names.GROUP}/') || k in variables.resources"
+    # The status subresource of a Node also accepts changes to its labels and annotations.
+    node_unchanged = " && ".join(
+        (
+            "request.?subResource.orValue('') == 'status'",
+            _same_except("metadata", "k in ['managedFields', 'resourceVersion']"),
+            _same_except("status", "k in ['capacity', 'allocatable']"),
+            _same_except("status.capacity", ours),
+            _same_except("status.allocatable", ours),
+        )
+    )
+    variables = {
+        "node": "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')",
+        "target": "request.resource.resource == 'events' ? (dyn(object).involvedObject.kind == 'GpuNode'"
+        " ? dyn(object).involvedObject.name : '') : request.name",
+        "resources": f"oldObject.metadata.?annotations[?'{names.RESOURCES_ANNOTATION}'].orValue('').split(',')",
+    }
+    writes = ["CREATE", "UPDATE", "DELETE"]
+    return {
+        "matchConstraints": {
+            "resourceRules": [
+                {"apiGroups": [group], "apiVersions": ["*"], "operations": writes, "resources": resources}
+                for group, resources in (
+                    ("", ["nodes", "nodes/status", "events"]),
+                    (names.GROUP, ["gpunodes", "gpunodes/status"]),
+                )
+            ]
+        },
+        "matchConditions": [
+            {
+                "name": "agent",
+                "expression": f"request.userInfo.username == 'system:serviceaccount:{namespace}:{names.AGENT}'",
+            }
+        ],
+        "variables": [{"name": name, "expression": expression} for name, expression in variables.items()],
+        "validations": [
+            {
+                "expression": "variables.node != '' && variables.node == variables.target",
+                "message": "a gpu-fabric agent may write only about its own node",
+                "reason": "Forbidden",
+            },
+            {
+                "expression": f"request.resource.resource != 'nodes' || ({node_unchanged})",
+                "message": "a gpu-fabric agent may change only its own resources in its Node's capacity and allocatable",
+                "reason": "Forbidden",
+            },
+        ],
+    }
+
+
+def _named(prefix: str, roles: tuple[str, ...], objects: list[Object]) -> dict[str, Object]:
+    return {f"{prefix}-{role}": obj for role, obj in zip(roles, objects, strict=True)}
+
+
+def _account(name: str, component: str, namespace: str, cluster_rules: list[Object]) -> dict[str, Object]:
+    # Events about cluster-scoped objects live in the default namespace.
+    events = grant(name, component, namespace, [rule("", ["events"], "create")], within="default")
+    return {
+        f"{component}-account": service_account(name, component, namespace),
+        **_named(component, ("cluster-role", "cluster-binding"), grant(name, component, namespace, cluster_rules)),
+        **_named(component, ("events-role", "events-binding"), events),
+    }
+
+
+def agent_access(installation: Installation) -> dict[str, Object]:
+    rules = [
+        rule(names.GROUP, ["gpunodes"], _READ),
+        rule(names.GROUP, ["gpunodes/status"], "update"),
+        rule("", ["nodes/status"], "patch"),
+    ]
+    policy = admission_policy(names.AGENT, "agent", _confinement(installation.namespace))
+    return _account(names.AGENT, "agent", installation.namespace, rules) | _named(
+        "agent", ("policy", "policy-binding"), policy
+    )
+
+
+def controller_access(installation: Installation) -> dict[str, Object]:
+    namespace = installation.namespace
+    cluster_rules = [
+        rule(names.GROUP, _WANTED, f"{_READ} patch"),
+        rule(names.GROUP, [f"{plural}/status" for plural in _WANTED], "update"),
+        rule(names.GROUP, ["gpunodes"], f"{_READ} create update delete"),
+        rule("", ["nodes"], f"{_READ} patch"),
+        rule("", ["pods"], "list"),  # to see the GPU Operator's pods leave a node
+        rule("resource.k8s.io", ["resourceslices"], "list delete"),
+        rule("nvidia.com", ["clusterpolicies", "nvidiadrivers"], f"{_READ} patch"),
+        rule("nvidia.com", ["gpuclusters"], _READ),
+    ]
+    if installation.kubevirt.manage:
+        cluster_rules.append(rule("kubevirt.io", ["kubevirts"], f"{_READ} patch"))
+    local_rules = [
+        rule("", ["pods"], f"{_READ} delete"),
+        rule("apps", ["daemonsets"], _READ),
+        rule("", ["configmaps"], f"{_READ} patch", [names.INSTALLATION]),
+        rule("", ["events"], "create"),
+        rule("coordination.k8s.io", ["leases"], "create"),
+        rule("coordination.k8s.io", ["leases"], "get update", [names.CONTROLLER]),
+    ]
+    local = grant(names.CONTROLLER, "controller", namespace, local_rules, within=namespace)
+    return _account(names.CONTROLLER, "controller", namespace, cluster_rules) | _named(
+        "controller", ("role", "binding"), local
+    )

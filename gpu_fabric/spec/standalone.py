@@ -1,0 +1,24 @@
+"""The arguments of the components that can be declared on their own."""
+
+from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.fabric import FabricManagerSettings
+from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.publishing import DraSettings
+from gpu_fabric.spec.values import PoolName
+
+
+class StandalonePool(Placement, PoolSpec):
+    """A set of nodes, and what is done with their GPUs. The cluster must have a GpuPassthroughCluster."""
+
+
+class _OfPool(Placement):
+    pool: PoolName
+    """The name of a pool that exists and does not declare this inline."""
+
+
+class StandalonePolicy(_OfPool, FabricManagerSettings):
+    """How Fabric Manager is set up on the nodes of an existing pool."""
+
+
+class StandaloneDraDriver(_OfPool, DraSettings):
+    """NVIDIA's DRA driver on the nodes of an existing pool."""

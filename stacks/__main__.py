@@ -1,0 +1,3 @@
+from pulumi_gpu_fabric import stack
+
+stack.run()

@@ -1,0 +1,90 @@
+"""Pulumi projects for end-to-end tests."""
+
+import json
+import os
+import textwrap
+from unittest import mock
+
+import pytest
+from pulumi import automation
+
+from gpu_fabric.kube import kinds
+from gpu_fabric.lab import pulumi_cli
+
+IMAGE = "registry.example.com/gpu-fabric:0.1.0"
+CLUSTER_PROGRAM = "from pulumi_gpu_fabric import stack\n\nstack.run()\n"
+
+
+class Stack:
+    """`raw` is the Automation API's own stack."""
+
+    def __init__(self, lab, project, program, env=None, **options):
+        self.project = project
+        self.folder = lab.folder / "projects" / project
+        self.folder.mkdir(parents=True)
+        (self.folder / "Pulumi.yaml").write_text(f"name: {project}\nruntime: python\n")
+        self.write_program(program)
+        self.env = pulumi_cli.environment(lab.plane) | lab.plane.processes.marker | (env or {})
+        with mock.patch.dict(os.environ, self.env):  # it looks the CLI up on this process's PATH
+            command = automation.PulumiCommand(root=str(lab.folder))
+        workspace = automation.LocalWorkspaceOptions(env_vars=self.env, pulumi_command=command, **options)
+        self.raw = automation.create_stack("test", work_dir=str(self.folder), opts=workspace)
+        self._file = self.folder / "Pulumi.test.yaml"
+        self._header = self._file.read_text() if self._file.exists() else ""
+
+    def write_program(self, program):
+        (self.folder / "__main__.py").write_text(textwrap.dedent(program))
+
+    def configure(self, **arguments):
+        """Replace the stack's whole configuration."""
+        config = {f"{self.project}:{key}": value for key, value in arguments.items()}
+        self._file.write_text(f"{self._header}config: {json.dumps(config)}\n")
+
+    def declare(self, pools, **arguments):
+        """Configure the cluster program."""
+        self.configure(**({"image": IMAGE, "timeoutSeconds": 240, "pools": pools} | arguments))
+        return self
+
+    def up(self, **options):
+        return self.raw.up(color="never", **options)
+
+    def failing_up(self):
+        """The closing diagnostics of an update that must fail."""
+        with pytest.raises(automation.CommandError) as caught:
+            self.up()
+        return diagnostics(str(caught.value))
+
+    def preview(self, **options):
+        return self.raw.preview(color="never", **options)
+
+    def destroy(self, **options):
+        return self.raw.destroy(color="never", **options)
+
+
+class Stacks:
+    def __init__(self, lab):
+        self._lab = lab
+
+    def new(self, project, program=CLUSTER_PROGRAM, **options):
+        """Other stacks refer to it as organization/<project>/test."""
+        return Stack(self._lab, project, program, **options)
+
+
+def diagnostics(output):
+    """What Pulumi prints last, which is what people read."""
+    return output.partition("\nDiagnostics:\n")[2]
+
+
+def pool(name, label=None, **keys):
+    return {"name": name, "nodeSelector": {"example.com/pool": label or name}, **keys}
+
+
+def pool_status(lab, name):
+    return (lab.api.get(kinds.GPU_POOL, name) or {}).get("status", {})
+
+
+def node_status(lab, name):
+    """Empty until the agent has answered the current spec."""
+    gpu_node = lab.api.get(kinds.GPU_NODE, name) or {"metadata": {"generation": 0}}
+    status = gpu_node.get("status", {})
+    return status if status.get("observedGeneration") == gpu_node["metadata"]["generation"] else {}
