@@ -1,6 +1,6 @@
 """One call into libnvfm, run as a program so that a hang or crash of the library ends only this process.
 
-Usage: nvfm.py LIBRARY SOCKET OPERATION [ARGUMENT...]. The answer is one JSON object on standard output.
+Usage: nvfm.py LIBRARY ADDRESS OPERATION [ARGUMENT...]. The answer is one JSON object on standard output.
 It uses the standard library alone, so that it starts quickly.
 """
 
@@ -13,7 +13,7 @@ from ctypes import Structure, byref, c_char, c_uint32, c_void_p
 from typing import Any, TypeVar
 
 _VERSION_MISMATCH = -6
-_UNIX_ADDRESS = 2
+_TCP_ADDRESS, _UNIX_ADDRESS = 1, 2
 _CONNECT_TIMEOUT_MS = 2000
 _MOST_GPUS = 16
 _MOST_PARTITIONS = 64
@@ -25,8 +25,8 @@ class _ConnectV1(Structure):
     _fields_ = (("version", c_uint32), ("address", c_char * 256), ("timeout_ms", c_uint32), ("is_socket", c_uint32))
 
 
-class _ConnectV2(_ConnectV1):
-    _fields_ = (("address_type", c_uint32),)
+class _ConnectV2(Structure):
+    _fields_ = (*_ConnectV1._fields_, ("address_type", c_uint32))
 
 
 class _Gpu(Structure):
@@ -69,12 +69,12 @@ class _CallError(Exception):
 
 def answer(load: Callable[[str], Any], arguments: Sequence[str]) -> dict[str, Any]:
     """`partitions` is the table after the operation. `function` and `code` name the first call that failed."""
-    path, socket, operation, *operands = arguments
+    path, address, operation, *operands = arguments
     result: dict[str, Any] = {}
     try:
         library = load(path)
         _call(library, "fmLibInit")
-        handle = _connect(library, socket)
+        handle = _connect(library, address)
         try:
             _change(library, handle, operation, operands)
         except _CallError as error:
@@ -84,7 +84,7 @@ def answer(load: Callable[[str], Any], arguments: Sequence[str]) -> dict[str, An
         library.fmLibShutdown()
     except _CallError as error:
         return result or {"function": error.function, "code": error.code}
-    except (OSError, AttributeError) as error:
+    except (OSError, AttributeError, ValueError) as error:
         return {"unusable": str(error)}
     return result
 
@@ -98,10 +98,12 @@ def _versioned(kind: type[_Struct], revision: int, **fields: object) -> _Struct:
     return kind(version=ctypes.sizeof(kind) | revision << 24, **fields)
 
 
-def _connect(library: Any, socket: str) -> c_void_p:
+def _connect(library: Any, address: str) -> c_void_p:
     handle = c_void_p()
-    fields = {"address": os.fsencode(socket), "timeout_ms": _CONNECT_TIMEOUT_MS, "is_socket": 1}
-    code = library.fmConnect(byref(_versioned(_ConnectV2, 2, address_type=_UNIX_ADDRESS, **fields)), byref(handle))
+    is_socket = address.startswith("/")
+    fields = {"address": os.fsencode(address), "timeout_ms": _CONNECT_TIMEOUT_MS, "is_socket": is_socket}
+    kind = _UNIX_ADDRESS if is_socket else _TCP_ADDRESS
+    code = library.fmConnect(byref(_versioned(_ConnectV2, 2, address_type=kind, **fields)), byref(handle))
     if code == _VERSION_MISMATCH:
         code = library.fmConnect(byref(_versioned(_ConnectV1, 1, **fields)), byref(handle))
     if code:

@@ -5,6 +5,8 @@ DAEMONS_STATUS = "/run/nvidia/validations/.driver-daemons-status"
 
 # Below the driver's root.
 CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+NVIDIA_SMI = "/usr/bin/nvidia-smi"
+FABRIC_MANAGER = "/usr/bin/nv-fabricmanager"
 
 # Shared with the driver container. It outlives a restart of Fabric Manager but not a reboot, as a partition does.
 RUN_DIR = "/run/nvidia-fabricmanager"

@@ -66,11 +66,15 @@ root="${{GPU_FABRIC_ROOT:-}}"
 {_OBSERVATIONS}\
 fail() {{ echo "$1"; exit 1; }}
 [ -f "$root/sys/module/nvidia/refcnt" ] || fail "the nvidia module is not loaded"
-daemons_ready || fail "the driver's daemons have not started"
+if [ -e "$root{paths.DAEMONS_STATUS}" ]; then
+  daemons_ready || fail "the driver's daemons have not started"
+else  # older images write no status, but all of them mount their root last
+  [ -e "$root{paths.CONTAINER_DRIVER_ROOT}{paths.NVIDIA_SMI}" ] || fail "the driver is still being installed"
+fi
 if has_switches || [ "${{NVFM_CONFIG_FABRIC_MODE:-0}}" != 0 ]; then
   fabric_manager_runs || fail "Fabric Manager is not running"
 fi
 """
 
-# Also tells the loop in CONTAINER_START that Fabric Manager is about to be stopped on purpose.
-CONTAINER_STOP = f'rm -f "${{GPU_FABRIC_ROOT:-}}{paths.DAEMONS_STATUS}"'
+# Tells the loop in CONTAINER_START that Fabric Manager is about to be stopped on purpose.
+CONTAINER_STOP = f'echo NotReady > "${{GPU_FABRIC_ROOT:-}}{paths.DAEMONS_STATUS}" || true'

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from subprocess import CompletedProcess
 from typing import TYPE_CHECKING
 
+from gpu_fabric.lab.nvidia import programs as nvidia
+
 if TYPE_CHECKING:
     from gpu_fabric.lab.hardware.host import SimulatedHost
 
@@ -15,9 +17,15 @@ _PERSISTENCE_DAEMON = "nvidia-persistenced"
 def _modprobe(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
     module = arguments[-1].replace("-", "_")
     folder = f"lib/modules/{host.kernel_release()}"
+    if module == "ib_umad":
+        nvidia.load_umad(host)
+        return 0, "", ""
     if f"/{module}.ko:" not in (host.read(f"{folder}/modules.dep") or ""):
         return 1, "", f"modprobe: FATAL: Module {module} not found in directory /{folder}\n"
+    loads_nvidia = module == "nvidia" and not host.is_loaded(module)
     host.load_module(module)
+    if loads_nvidia:
+        nvidia.show_host_driver(host)
     return 0, "", ""
 
 
@@ -30,6 +38,10 @@ def _nvidia_smi(host: "SimulatedHost", arguments: list[str], root: str) -> Resul
                 return 6, "No devices were found\n", ""
             _set_persistence(host, address, mode == "1")
             return 0, "All done.\n", ""
+        case ["-q"]:
+            return nvidia.query(host)
+        case ["-r"]:
+            return nvidia.reset(host)
     return 2, "Invalid combination of input arguments.\n", ""
 
 
@@ -45,8 +57,16 @@ def _set_persistence(host: "SimulatedHost", address: str, enabled: bool) -> None
 
 PROGRAMS: dict[str, Callable[["SimulatedHost", list[str], str], Result]] = {
     "modprobe": _modprobe,
+    "nv-fabricmanager": nvidia.nv_fabricmanager,
+    "nvfm.py": nvidia.helper,
     "nvidia-smi": _nvidia_smi,
+    "systemctl": nvidia.systemctl,
 }
+
+
+def boot(host: "SimulatedHost") -> None:
+    """What the host's services do once its kernel is up."""
+    nvidia.boot(host)
 
 
 def run(host: "SimulatedHost", argv: list[str], root: str) -> CompletedProcess[str]:

@@ -1,0 +1,170 @@
+"""What the agent changes about a node's Fabric Manager, recorded first so that it can be undone after any restart."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gpu_fabric.fabric import Driver, FabricError, config, files, paths
+from gpu_fabric.fabric.host_unit import HostUnit
+from gpu_fabric.host import Host
+from gpu_fabric.spec.fabric import FabricManagerSettings
+
+_VERSION = 1
+_SECONDS_BETWEEN_STARTS = 10
+
+
+@dataclass(frozen=True)
+class _Record:
+    applied: dict[str, Any] | None  # the settings; None when the unit is stopped for a VM that gets the whole board
+    was_active: bool | None = None  # the host's unit, before we first touched it
+    original: str | None = None  # fabricmanager.cfg, before we first touched it
+    keys: dict[str, str] = field(default_factory=dict)  # what we set in it
+    outdated: str | None = None  # the instance that started before that ("": none ran), until it is replaced
+    reset_after: str = ""  # the NVLink5 instance whose start was followed by a GPU reset
+
+
+class Setup:
+    """Every method raises FabricError on failure. `require_idle` raises while a GPU is in use."""
+
+    def __init__(self, host: Host, state_dir: Path, require_idle: Callable[[], None]) -> None:
+        self._path, self._require_idle = state_dir / "fabric-manager.json", require_idle
+        self._unit, self._driver = HostUnit(host), Driver(host, "/")
+        self._failed_start: tuple[float, FabricError] | None = None
+        self.warnings: dict[str, str] = {}
+
+    def differs_from(self, settings: FabricManagerSettings | None, *, whole_board: bool) -> bool:
+        """Whether something was set up that must be undone before these settings can apply."""
+        record = self._load()
+        if record is None:
+            return False
+        return record.applied != settings.applied if settings else not (whole_board and record.applied is None)
+
+    def partitioned_source(self) -> str | None:
+        """The source of the driver, if it was set up in a mode with partitions."""
+        applied = record.applied if (record := self._load()) else None
+        return applied["source"] if applied and applied["config"][config.MODE] != "0" else None
+
+    def begin(self, settings: FabricManagerSettings) -> None:
+        if self._load() is None:
+            self._save(_Record(settings.applied))
+
+    def host_unit_is_active(self) -> bool:
+        return self._unit.config_text() is not None and self._unit.is_active()
+
+    def stop_for_passthrough(self) -> None:
+        """Have the host's Fabric Manager let go of the switches."""
+        if self._driver.daemon() and self.host_unit_is_active():
+            self._require_idle()
+            self._save(_Record(None, was_active=True))
+            self._unit.stop()
+
+    def run_on_host(self, settings: FabricManagerSettings, *, nvlink5: bool) -> None:
+        """Have the host's unit run with these settings. It is restarted only if it runs with others."""
+        keys = config.with_partition_keys(settings.config)
+        text = self._unit.config_text()
+        if text is None:
+            if keys == {config.MODE: "0"}:
+                return  # an operating system that manages Fabric Manager in its own way
+            message = f"The host has no {paths.CONFIG}. Install nvidia-fabricmanager, or use driver source container."
+            raise FabricError(message, "FabricManagerMissing")
+        record = self._load() or _Record(settings.applied)
+        if record.original is None:
+            record = self._save(replace(record, was_active=self._unit.is_active(), original=text, keys=keys))
+        daemon = self._driver.daemon()
+        if not self._unit.has_keys(keys):
+            if daemon:
+                self._require_idle()
+            record = self._save(replace(record, outdated=daemon.instance if daemon else ""))
+            self._unit.set_keys(keys)
+        if settings.mode != "full-passthrough":
+            self._unit.install_hook()
+        if daemon and daemon.instance == record.outdated:
+            self._require_idle()
+            self._unit.stop()
+            daemon = None
+        if daemon is None:
+            if record.outdated:
+                self._reset_gpus()  # NVIDIA's order for a change: stop, reset, start
+            if record.outdated is not None:
+                record = self._save(replace(record, outdated=None))
+            self._start()
+        if nvlink5 and settings.mode == "shared-nvswitch":
+            self._reset_after_cold_start(record)
+
+    def undo(self) -> None:
+        """Leave the host's unit and its file as they were found."""
+        record = self._load()
+        if record and record.original is not None:
+            if self._has_edited(record):
+                self._require_idle()
+                self._unit.stop()
+                self._unit.remove_hook()
+                self._unit.restore(record.original, record.keys)
+                self._reset_gpus()
+            elif not record.was_active:
+                self._require_idle()
+                self._unit.stop()
+        self.warnings.clear()
+        self._failed_start = None
+        if record and record.was_active and not self._driver.daemon():
+            try:
+                self._unit.start()
+            except FabricError as error:  # the host's own affair from here on
+                self.warnings["start"] = str(error)
+        files.remove(self._path)
+
+    def _has_edited(self, record: _Record) -> bool:
+        before = {config.MODE: "0"} | config.parse(record.original or "")
+        return record.keys[config.MODE] != "0" or not record.keys.items() <= before.items()
+
+    def _start(self) -> None:
+        if self._failed_start and time.monotonic() < self._failed_start[0]:
+            raise self._failed_start[1]
+        try:
+            self._unit.start()
+        except FabricError as error:
+            self._failed_start = time.monotonic() + _SECONDS_BETWEEN_STARTS, error
+            raise
+
+    def _reset_after_cold_start(self, record: _Record) -> None:
+        """NVLink5 GPUs keep stale partition state until they are reset with Fabric Manager up."""
+        daemon = self._driver.daemon()
+        if daemon and not daemon.resuming and daemon.instance != record.reset_after:
+            self._reset_gpus()
+            self._save(replace(record, reset_after=daemon.instance))
+
+    def _reset_gpus(self) -> None:
+        try:
+            self._require_idle()
+            failure = self._driver.reset_gpus()
+        except FabricError as error:
+            failure = str(error).rstrip(".")
+        self.warnings.pop("reset", None)
+        if failure:
+            self.warnings["reset"] = f"The GPUs were not reset, so reboot the node if NVLink fails. {failure}."
+
+    def _load(self) -> _Record | None:
+        return files.load_record(self._path, _VERSION, _parse)
+
+    def _save(self, record: _Record) -> _Record:
+        fields = {
+            "applied": record.applied,
+            "wasActive": record.was_active,
+            "original": record.original,
+            "keys": record.keys,
+            "outdated": record.outdated,
+            "resetAfter": record.reset_after,
+        }
+        files.save_record(self._path, _VERSION, fields)
+        return record
+
+
+def _parse(document: dict[str, Any]) -> _Record:
+    applied, original, keys = document["applied"], document["original"], dict(document["keys"])
+    if applied is not None and not (applied["source"] and applied["config"][config.MODE]):
+        raise ValueError
+    if original is not None and not (isinstance(original, str) and keys[config.MODE]):
+        raise ValueError
+    return _Record(applied, document["wasActive"], original, keys, document["outdated"], document["resetAfter"])

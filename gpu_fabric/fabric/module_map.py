@@ -1,0 +1,97 @@
+"""Which GPU sits in which slot of the baseboard. Only NVIDIA's driver can tell, and only for GPUs that it has."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from gpu_fabric.fabric import files
+from gpu_fabric.fabric.driver import Driver, said
+from gpu_fabric.fabric.errors import FabricError
+from gpu_fabric.host import Host
+from gpu_fabric.pci import Function, Inventory, normalize_address
+
+VERSION = 1
+
+_FILE = "module-map.json"
+_MOST_MODULES = 16
+_GPU_HEADING = re.compile(r"^GPU ([0-9A-F]{4,8}:[0-9A-F]{2}:[01][0-9A-F]\.[0-7])\s*$", re.MULTILINE | re.IGNORECASE)
+_MODULE_FIELD = re.compile(r"^\s+(?:GPU )?Module Id\s*:\s*([0-9]{1,9})\s*$", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ModuleMap:
+    """`modules` is from module ID to PCI address. The other fields say which hardware that holds for."""
+
+    machine: str
+    boot_id: str
+    gpus: Mapping[str, str]  # PCI ID by address
+    modules: Mapping[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, host: Host, inventory: Inventory, state_dir: Path) -> Self:
+        """The stored map. It has no modules if there is none, if it is damaged, or if the hardware has changed."""
+        machine = (host.read("sys/class/dmi/id/product_uuid") or "").lower()
+        empty = cls(machine, host.boot_id(), {gpu.address: gpu.id for gpu in board_gpus(inventory)})
+        try:
+            stored = files.load_record(state_dir / _FILE, VERSION, cls._parse)
+        except FabricError as error:
+            if error.reason != "RecordCorrupt":
+                raise
+            return empty
+        if stored is None:
+            return empty
+        if stored.boot_id == empty.boot_id and empty.gpus.items() <= stored.gpus.items():
+            return stored  # a GPU that falls off the bus renumbers nothing, and the others may be in use
+        same_hardware = (stored.machine, stored.gpus) == (empty.machine, empty.gpus)
+        return replace(empty, modules=stored.modules) if same_hardware else empty
+
+    def save(self, state_dir: Path) -> None:
+        modules = {str(module): address for module, address in sorted(self.modules.items())}
+        fields = {"machine": self.machine, "bootId": self.boot_id, "gpus": dict(self.gpus), "modules": modules}
+        files.save_record(state_dir / _FILE, VERSION, fields)
+
+    def unknown(self, inventory: Inventory) -> list[Function]:
+        return [gpu for gpu in board_gpus(inventory) if gpu.address not in self.modules.values()]
+
+    def with_reading(self, driver: Driver) -> Self:
+        """Add what the driver says now. If that contradicts this map, only the reading is kept."""
+        done = driver.run("nvidia-smi", "-q")
+        read = {address: module for address, module in parse_query(done.stdout).items() if address in self.gpus}
+        if done.returncode and not read:
+            message = f"`nvidia-smi -q` failed: {said(done)}. Look for NVRM errors in the kernel log."
+            raise FabricError(message, "WaitingForModuleMap", transient=True)
+        if not _is_valid(list(read.values())):
+            listed = ", ".join(f"{address} = {module}" for address, module in read.items())
+            message = f"The driver's module IDs are not those of one board ({listed}). Check the board's firmware."
+            raise FabricError(message, "ModuleMapInvalid")
+        fresh = {module: address for address, module in read.items()}
+        agrees = all(fresh.get(m, a) == a and read.get(a, m) == m for m, a in self.modules.items())
+        return replace(self, modules={**self.modules, **fresh} if agrees else fresh)
+
+    @classmethod
+    def _parse(cls, document: dict[str, Any]) -> Self:
+        gpus = {normalize_address(address): str(pci_id) for address, pci_id in document["gpus"].items()}
+        modules = {int(module): normalize_address(address) for module, address in document["modules"].items()}
+        if not _is_valid(list(modules)) or len(set(modules.values()) & set(gpus)) != len(modules):
+            raise ValueError
+        return cls(str(document["machine"]), str(document["bootId"]), gpus, modules)
+
+
+def board_gpus(inventory: Inventory) -> list[Function]:
+    """The GPUs of the commonest model. A PCIe card beside the board has a module ID too, which means nothing."""
+    models = Counter(gpu.id for gpu in inventory.gpus).most_common(1)
+    return [gpu for gpu in inventory.gpus if gpu.id == models[0][0]]
+
+
+def parse_query(output: str) -> dict[str, int]:
+    """The module ID by address, from `nvidia-smi -q`. A GPU that shows none is left out."""
+    _, *parts = _GPU_HEADING.split(output)
+    fields = (_MODULE_FIELD.search(section) for section in parts[1::2])
+    return {normalize_address(address): int(m[1]) for address, m in zip(parts[::2], fields, strict=True) if m}
+
+
+def _is_valid(modules: list[int]) -> bool:
+    return len(set(modules)) == len(modules) and all(1 <= module <= _MOST_MODULES for module in modules)

@@ -1,0 +1,111 @@
+"""What the entry point of NVIDIA's driver image does to a host when it starts and stops."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from gpu_fabric.lab.nvidia import boards, fabric_manager, programs
+from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.nvidia.state import DEFAULT_VERSION, locked, put
+
+if TYPE_CHECKING:
+    from gpu_fabric.lab.hardware.host import SimulatedHost
+
+ROOT = "/run/nvidia/driver"
+
+_STATUS = "run/nvidia/validations/.driver-daemons-status"
+_DIGEST = "run/nvidia/nvidia-driver.state"
+_PERSISTENCE_DAEMON = "nvidia-persistenced"
+_PREFIX = "NVFM_CONFIG_"
+
+
+class DriverContainer:
+    def __init__(self, host: "SimulatedHost", image: str, environment: Mapping[str, str]) -> None:
+        self._host, self._environment = host, environment
+        tagged = re.search(r":(\d{3}[.\d]*\d)", image)
+        self._version = tagged[1] if tagged else DEFAULT_VERSION
+
+    def start(self) -> str | None:
+        """One attempt. Returns why the container is not up yet."""
+        host = self._host
+        with locked(host) as state:
+            old, stalled = state.old_image, state.driver_stalled
+        if not old:
+            put(host.path(_STATUS), "NotReady\n")
+        if stalled:
+            return "building the kernel modules"
+        self._stop_daemons()  # those of a container that was killed died with it
+        shutil.rmtree(host.path(ROOT), ignore_errors=True)
+        digest = self._environment.get("DRIVER_CONFIG_DIGEST", "")
+        unchanged = host.is_loaded("nvidia") and digest and digest == host.read(_DIGEST)
+        if error := (None if unchanged else self._unload() or self._load()) or self._start_daemons(old):
+            return error
+        if not old:
+            put(host.path(_STATUS), "Ready\n")
+        put(host.path(f"{ROOT}/usr/bin/nvidia-smi"))  # stands for the mount of its root, which comes last
+        put(host.path(_DIGEST), f"{digest}\n")
+        return None
+
+    def stop(self) -> str | None:
+        """On SIGTERM. Returns why the modules stay, if they do."""
+        self._stop_daemons()
+        if error := self._unload():
+            return error
+        shutil.rmtree(self._host.path(ROOT), ignore_errors=True)
+        return None
+
+    def _load(self) -> str | None:
+        host = self._host
+        drivers = host.drivers()
+        on_bus = host.layout.nvswitches and not boards.has_nvlink5(host.layout)
+        if not on_bus and all(drivers[gpu.address] for gpu in host.layout.gpus):
+            return "modprobe: ERROR: could not insert 'nvidia': No such device"
+        host.load_module("nvidia")
+        programs.show_module(host, self._version)
+        with locked(host) as state:
+            state.events.append(f"driver {self._version} loaded")
+        return None
+
+    def _unload(self) -> str | None:
+        if not self._host.is_loaded("nvidia"):
+            return None
+        try:
+            self._host.unload_module("nvidia")
+        except OSError:
+            return "could not unload the kernel modules, because the driver is in use"
+        with locked(self._host) as state:
+            FabricManager(self._host, state).cut(state.routed)
+            state.events.append("driver unloaded")
+        return None
+
+    def _start_daemons(self, old: bool) -> str | None:
+        host, nvlink5 = self._host, boards.has_nvlink5(self._host.layout)
+        if nvlink5 and not host.is_loaded("ib_umad"):
+            return "waiting for the module ib_umad"
+        for address, driver in host.drivers().items():
+            if driver == "nvidia":
+                host.hold([address], command=_PERSISTENCE_DAEMON)
+        fabric_manager.install(host, ROOT, self._version, library=not old)
+        if not host.layout.nvswitches:
+            return None
+        if not old:
+            self._configure()
+        status, _, error = programs.nv_fabricmanager(host, [], ROOT)
+        if nvlink5 and not old and self._environment.get(f"{_PREFIX}FABRIC_MODE") == "1":
+            programs.reset(host)
+        return error if status and not old else None
+
+    def _configure(self) -> None:
+        path = self._host.path(f"{ROOT}/{fabric_manager.CONFIG}")
+        wanted = {k.removeprefix(_PREFIX): v for k, v in self._environment.items() if k.startswith(_PREFIX)}
+        kept = [line for line in path.read_text().splitlines() if line.partition("=")[0] not in wanted]
+        put(path, "\n".join([*kept, *(f"{key}={value}" for key, value in wanted.items())]) + "\n")
+
+    def _stop_daemons(self) -> None:
+        for pid, (command, _) in self._host.processes().items():
+            if command == _PERSISTENCE_DAEMON:
+                self._host.end_process(pid)
+        with locked(self._host) as state:
+            if state.root == ROOT:
+                FabricManager(self._host, state).stop()

@@ -1,0 +1,127 @@
+"""NVIDIA's programs on a simulated host, and systemd as far as Fabric Manager's unit goes."""
+
+import json
+import os
+import subprocess
+from typing import TYPE_CHECKING
+
+from gpu_fabric.fabric import nvfm
+from gpu_fabric.lab.nvidia import boards, fabric_manager
+from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.nvidia.library import Library
+from gpu_fabric.lab.nvidia.state import locked, put
+
+if TYPE_CHECKING:
+    from gpu_fabric.lab.hardware.host import SimulatedHost
+
+Result = tuple[int, str, str]  # exit status, standard output, standard error
+
+_UNIT = "nvidia-fabricmanager.service"
+_LOADED_DROP_INS = "run/systemd/nvidia-fabricmanager.loaded"
+_NO_DEVICES: Result = (6, "No devices were found\n", "")
+
+
+def boot(host: "SimulatedHost") -> None:
+    """A host with NVIDIA's driver and NVSwitches also has Fabric Manager, whose unit is not enabled by default."""
+    with locked(host) as state:
+        state.routed = []
+        enabled = state.unit_enabled
+    if host.is_loaded("nvidia"):
+        show_host_driver(host)
+    if host.exists(fabric_manager.PROGRAM):
+        systemctl(host, ["daemon-reload"], "/")
+        if enabled:
+            systemctl(host, ["start", _UNIT], "/")
+
+
+def show_host_driver(host: "SimulatedHost") -> None:
+    with locked(host) as state:
+        version = state.host_version
+    show_module(host, version)
+    if host.layout.nvswitches and not host.exists(fabric_manager.PROGRAM):
+        fabric_manager.install(host, "/", version)
+
+
+def show_module(host: "SimulatedHost", version: str) -> None:
+    put(host.path("sys/module/nvidia/version"), f"{version}\n")
+    put(host.path("sys/module/nvidia/refcnt"), "0\n")
+
+
+def load_umad(host: "SimulatedHost") -> None:
+    host.path("sys/module/ib_umad").mkdir(exist_ok=True)
+
+
+def query(host: "SimulatedHost") -> Result:
+    """`nvidia-smi -q`, which sees only the GPUs that are on nvidia."""
+    with locked(host) as state:
+        module_ids = boards.module_ids(host.layout) | state.module_ids
+    sections = [
+        f"GPU 0000{address.upper()}\n    Product Name                          : {host.layout.model}\n"
+        f"    Platform Info\n        Module Id                         : {module_ids[address] or 'N/A'}\n"
+        f"    PCI\n        Bus Id                            : 0000{address.upper()}\n\n"
+        for address in _visible(host)
+    ]
+    heading = f"\n==============NVSMI LOG==============\n\nAttached GPUs : {len(sections)}\n"
+    return (0, heading + "".join(sections), "") if sections else _NO_DEVICES
+
+
+def reset(host: "SimulatedHost") -> Result:
+    """`nvidia-smi -r`."""
+    if not _visible(host):
+        return _NO_DEVICES
+    with locked(host) as state:
+        state.events.append("gpus reset")
+    return 0, "All done.\n", ""
+
+
+def nv_fabricmanager(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+    version = host.read(f"{root}/{fabric_manager.PROGRAM}")
+    if version is None:
+        return 127, "", "nv-fabricmanager: No such file or directory\n"
+    if arguments == ["--version"]:
+        return 0, f"Fabric Manager version is : {version}\n", ""
+    with locked(host) as state:
+        error = FabricManager(host, state).start(root)
+    return (1, "", f"{error}\n") if error else (0, "", "")
+
+
+def helper(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+    """Our own nvfm.py, with the simulated library."""
+    with locked(host) as state:
+        return 0, json.dumps(nvfm.answer(lambda path: Library(FabricManager(host, state), state), arguments)), ""
+
+
+def systemctl(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+    verb, *units = (argument for argument in arguments if not argument.startswith("-"))
+    if verb == "daemon-reload":
+        drop_ins = sorted(host.path(f"etc/systemd/system/{_UNIT}.d").glob("*.conf"))
+        put(host.path(_LOADED_DROP_INS), "".join(path.read_text() for path in drop_ins))
+        return 0, "", ""
+    if units not in ([_UNIT], [_UNIT.removesuffix(".service")]) or not host.exists(fabric_manager.PROGRAM):
+        return 5, "", f"Failed to {verb} {' '.join(units)}: Unit not found.\n"
+    with locked(host) as state:
+        daemon = FabricManager(host, state)
+        active = daemon.runs and state.root == "/"
+        if verb == "is-active":
+            return (0, "active\n", "") if active else (3, "inactive\n", "")
+        if verb in ("stop", "restart") and active:
+            daemon.stop()
+        starts = verb == "restart" or (verb == "start" and not active)
+        if starts and (not _run_start_hooks(host) or daemon.start("/")):
+            return 1, "", f"Job for {_UNIT} failed because the control process exited with error code.\n"
+    return 0, "", ""
+
+
+def _run_start_hooks(host: "SimulatedHost") -> bool:
+    for line in (host.read(_LOADED_DROP_INS) or "").splitlines():
+        if line.startswith("ExecStartPre="):
+            shell, script = line.partition("=")[2].split()
+            environment = {"PATH": os.defpath, "GPU_FABRIC_ROOT": str(host.root)}
+            if subprocess.run([shell, host.path(script)], env=environment, check=False).returncode:
+                return False
+    return True
+
+
+def _visible(host: "SimulatedHost") -> list[str]:
+    drivers = host.drivers()
+    return [gpu.address for gpu in host.layout.gpus if drivers[gpu.address] == "nvidia"]

@@ -1,0 +1,61 @@
+"""What the simulated NVIDIA software knows, in a file that any number of processes share."""
+
+import contextlib
+import fcntl
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpu_fabric.lab.hardware.host import SimulatedHost
+
+DEFAULT_VERSION = "595.91.07"
+FOLDER = ".gpu-fabric-lab"
+
+
+@dataclass
+class State:
+    # Set by a test, and kept over a reboot.
+    host_version: str = DEFAULT_VERSION
+    unit_enabled: bool = False
+    old_image: bool = False
+    driver_stalled: bool = False
+    fabric_manager_stalled: bool = False
+    module_ids: dict[str, int] = field(default_factory=dict)  # in place of the board's own, by address
+    # What happened, also kept.
+    events: list[str] = field(default_factory=list)
+    disturbed: list[int] = field(default_factory=list)
+    # The switches: the partitions that they route.
+    routed: list[int] = field(default_factory=list)
+    # The running Fabric Manager.
+    pid: int = 0
+    root: str = "/"
+    mode: str = "0"
+    address: str = ""
+    state_file: str = ""
+    awaits_list: bool = False
+    active: list[int] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def locked(host: "SimulatedHost") -> Iterator[State]:
+    path = host.path(f"{FOLDER}/nvidia.json")
+    with open(path.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        before = path.read_text() if path.exists() else json.dumps(vars(State()))
+        state = State(**json.loads(before))
+        try:
+            yield state
+        finally:
+            if (after := json.dumps(vars(state))) != before:
+                put(path, after)
+
+
+def put(path: Path, text: str = "") -> None:
+    """Write a file so that no other process sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.lab")
+    draft.write_text(text)
+    draft.replace(path)

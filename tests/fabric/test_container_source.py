@@ -1,0 +1,173 @@
+"""The agent's steps beside the driver pod, whose real start-up script and probe run here."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpu_fabric.fabric import scripts
+from gpu_fabric.lab.nvidia.container import DriverContainer
+from tests.fabric.nodes import DRA, IMAGE, container_of, environment_of, eventually, pool
+
+SHARED = pool(driver=IMAGE)
+
+
+@pytest.fixture(params=["hgx-h100", "hgx-b200"])
+def bare(request, make_node):
+    return make_node(request.param, nvidia_driver=False)
+
+
+def start_in_process(node, spec):
+    node.steps.prepare(spec)
+    container = DriverContainer(node.host, container_of(spec)["image"], environment_of(spec))
+    assert container.start() is None
+    return container
+
+
+def probe(node, spec=SHARED):
+    command = container_of(spec)["startupProbe"]["exec"]["command"]
+    environment = environment_of(spec) | {"PATH": os.defpath, "GPU_FABRIC_ROOT": str(node.host.root)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stderr == ""
+    return done.returncode, done.stdout.strip()
+
+
+def test_the_probe_passes_with_every_gpu_on_vfio_and_fails_with_no_driver_or_no_fabric_manager(bare):
+    assert probe(bare) == (1, "the nvidia module is not loaded")
+    container = start_in_process(bare, SHARED)
+    bare.serve(SHARED)
+    assert (bare.gpu_drivers(), bare.host.run(["nvidia-smi", "-q"]).returncode) == ({"vfio-pci"}, 6)
+    assert probe(bare) == (0, "")
+    bare.nvidia.crash_fabric_manager()
+    assert probe(bare) == (1, "Fabric Manager is not running")
+    bare.host.path("run/nvidia/validations/.driver-daemons-status").write_text("NotReady\n")
+    assert probe(bare) == (1, "the driver's daemons have not started")
+    container.stop()
+    assert probe(bare) == (1, "the nvidia module is not loaded")
+
+
+def test_an_older_image_serves_a_node_with_no_switches(make_node):
+    node, spec = (
+        make_node("workstation", nvidia_driver=False),
+        pool("full-passthrough", {"workload": "container"}, driver=IMAGE),
+    )
+    node.nvidia.use_old_image()
+    assert node.run_pass(spec).reason == "WaitingForDriver"
+    start_in_process(node, spec)
+    assert (probe(node, spec), node.serve(spec).reason) == ((0, ""), "DriverReady")
+
+
+@pytest.mark.parametrize(("source", "state"), [(IMAGE, "failed"), ({"source": "gpu-operator"}, "working")])
+def test_an_image_that_ignores_the_mode_is_found_out(make_node, source, state):
+    node = make_node(nvidia_driver=False)
+    node.nvidia.use_old_image()
+    assert DriverContainer(node.host, "driver:595.91.07", environment_of(SHARED)).start() is None
+    outcome = node.run_pass(pool(keys=DRA, driver=source))
+    assert (outcome.state, outcome.reason) == (state, "SettingsIgnored")
+    assert "in mode full-passthrough, not shared-nvswitch" in outcome.message
+    assert node.steps.status().mode == "full-passthrough"
+
+
+def test_a_hosts_own_fabric_manager_is_named(node):
+    node.nvidia.install_on_host(enabled=True)
+    assert node.run_pass(SHARED).reason == "HostDriverInTheWay"
+
+
+def test_the_scripts_pass_shellcheck():
+    for script in (scripts.BEFORE_UNIT_START, scripts.CONTAINER_START, scripts.CONTAINER_PROBE, scripts.CONTAINER_STOP):
+        command = [Path(sys.executable).with_name("shellcheck"), "--shell=sh", "--severity=warning", "-"]
+        done = subprocess.run(command, input=script, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
+def test_a_slow_driver_gets_no_sysfs_write_before_the_map_is_on_disk(bare, monkeypatch):
+    write, maps_seen = bare.host._write, []
+    stored = bare.state_dir / "module-map.json"
+    monkeypatch.setattr(
+        bare.host, "_write", lambda *a: (maps_seen.append(stored.exists() and stored.read_text()), write(*a))
+    )
+    bare.nvidia.stall_driver()
+    bare.nvidia.stall_fabric_manager()
+    bare.start_pod(SHARED)
+    eventually(lambda: bare.host.exists("run/nvidia/validations/.driver-daemons-status"))
+    assert bare.run_pass(SHARED).reason == "WaitingForDriver"
+    bare.nvidia.stall_driver(False)
+    eventually(lambda: "NOT_CONFIGURED" in bare.run_pass(SHARED).message)
+    assert (bare.host.writes(), stored.exists()) == ([], False)
+    bare.nvidia.stall_fabric_manager(False)
+    bare.serve(SHARED)
+    assert len(maps_seen) >= 16
+    assert set(maps_seen) == {stored.read_text()}
+    assert bare.reported_modules() == bare.nvidia.modules()
+
+
+@pytest.mark.slow
+def test_a_driver_that_never_comes_up_fails_the_node_with_no_sysfs_write(bare):
+    spec = pool(driver=IMAGE, driverTimeoutSeconds=1)
+    bare.nvidia.stall_driver()
+    bare.start_pod(spec)
+    outcome = eventually(lambda: (outcome := bare.run_pass(spec)).state != "working" and outcome)
+    assert (outcome.state, outcome.reason, bare.host.writes()) == ("failed", "DriverTimeout", [])
+    assert "fabricManager.driverTimeoutSeconds" in outcome.message
+
+
+@pytest.mark.slow
+def test_the_life_of_a_node_under_two_partitions(bare):
+    half, pair = (1, 5) if bare.host.machine == "hgx-h100" else (2, 6)
+    bare.start_pod(SHARED)
+    bare.serve(SHARED)
+    bare.start_vm(half, "tenant/a")
+    bare.start_vm(pair, "tenant/b")
+    writes = bare.host.writes()
+
+    def crash_container():
+        bare.kill_pod()
+        bare.nvidia.crash_fabric_manager()
+        bare.start_pod(SHARED)
+
+    for restart in (bare.restart_agent, bare.nvidia.crash_fabric_manager, crash_container):
+        restart()
+        assert bare.serve(SHARED).warnings == ()
+        assert bare.nvidia.active() == bare.reported_active() == [half, pair]
+    assert bare.nvidia.events().count("fabric-manager resumed") == 2
+
+    newer = pool(driver=IMAGE | {"version": "610.57.04"})
+    outcome = bare.run_pass(newer)
+    assert (outcome.state, "tenant/a" in outcome.message, "tenant/b" in outcome.message) == ("blocked", True, True)
+    assert (bare.nvidia.disturbed(), bare.host.writes()) == ([], writes)
+
+    bare.reboot()
+    bare.start_pod(SHARED)
+    bare.serve(SHARED)
+    with bare.start_vm(half), bare.start_vm(pair):
+        assert bare.nvidia.active() == [half, pair]
+
+    bare.release()
+    assert "version 595.91.07 is loaded, not 610.57.04" in bare.run_pass(newer).message
+    bare.delete_pod()
+    assert (bare.gpu_drivers(), bare.host.is_loaded("nvidia"), bare.nvidia.mode()) == ({None}, False, None)
+    bare.start_pod(newer)
+    bare.serve(newer)
+    assert (bare.steps.status().driver_version, bare.nvidia.disturbed()) == ("610.57.04", [])
+
+
+@pytest.mark.slow
+def test_deleting_the_pod_by_hand_cuts_nvlink_but_moves_no_busy_gpu(bare):
+    bare.start_pod(SHARED)
+    bare.serve(SHARED)
+    vm = bare.start_vm(2)
+    writes = bare.host.writes()
+    bare.delete_pod()
+    assert (bare.run_pass(SHARED).reason, bare.nvidia.disturbed()) == ("WaitingForDriver", [2])
+    bare.start_pod(SHARED)
+    if bare.host.machine == "hgx-b200":  # its driver loads only beside a free GPU
+        assert (bare.run_pass(SHARED).reason, bare.host.writes()) == ("WaitingForDriver", writes)
+        vm.release()
+        bare.serve(SHARED)
+        assert (bare.gpu_drivers(), bare.reported_active()) == ({"vfio-pci"}, [])
+    else:
+        bare.serve(SHARED)
+        assert (bare.reported_active(), bare.host.writes()) == ([2], writes)
