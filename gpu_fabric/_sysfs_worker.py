@@ -14,7 +14,7 @@ import sys
 _INT_SIZE = 4
 
 
-def _serve(request: bytes, target: int, marker: int, answer: int) -> None:
+def _serve(request: bytes, target: int, _marker: int, answer: int) -> None:
     result = b"\0"
     try:
         if request == b"r":
@@ -23,7 +23,6 @@ def _serve(request: bytes, target: int, marker: int, answer: int) -> None:
             posix.write(target, request[1:])
     except OSError as error:
         result = bytes([error.errno or 255])
-    posix.close(marker)
     posix.write(answer, result)
 
 

@@ -176,23 +176,24 @@ class Host:
             return self._worker[1]
 
     def _in_child(self, relative: str, flags: int, request: bytes, marker: Path, timeout: float) -> bytes:
-        answers, answer_end = os.pipe()
-        with open(answers, "rb", buffering=0) as reader:
+        with contextlib.ExitStack() as kept:
+            lock = kept.enter_context(open(marker, "ab", buffering=0))
+            answers, answer_end = os.pipe()
+            kept.callback(os.close, answers)
             with contextlib.ExitStack() as sent:
                 sent.callback(os.close, answer_end)
                 target = os.open(self._prefix + relative, flags)
                 sent.callback(os.close, target)
-                lock = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o644)
-                sent.callback(os.close, lock)
                 # Locked here and handed over, so there is no moment at which a write is on its way unmarked.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                os.utime(lock)
-                socket.send_fds(self._worker_channel(), [request], [target, lock, answer_end])
+                os.utime(lock.fileno())
+                socket.send_fds(self._worker_channel(), [request], [target, lock.fileno(), answer_end])
             poller = select.poll()
             poller.register(answers, select.POLLIN)
             if not poller.poll(timeout * 1000):
                 raise BlockedError(relative)
-            answer = reader.read(8192)
+            answer = os.read(answers, 8192)
+            fcntl.flock(lock, fcntl.LOCK_UN)  # the child may not have ended yet
         code = answer[0] if answer else errno.ECHILD
         if code:
             raise OSError(code, os.strerror(code), self._prefix + relative)

@@ -14,7 +14,7 @@ from gpu_fabric.pci import Binder, Notice, Report, Selection, normalize_address
 
 __all__ = ["bind", "restore", "unbind"]
 
-_Action = Callable[[Binder, Selection, bool], Report]
+_Decorator = Callable[[click.Command], click.Command]
 
 
 class _GoFlagsCommand(click.Command):
@@ -79,7 +79,7 @@ def notice_lines(label: str, notices: Iterable[Notice]) -> list[str]:
     ]
 
 
-def _command(name: str, action: _Action, summary: str) -> click.Command:
+def _command(name: str, action: Callable[..., Report], option: _Decorator, summary: str) -> click.Command:
     @click.command(name, cls=_GoFlagsCommand, help=summary)
     @click.option("--all", "-a", "everything", is_flag=True, help="Every NVIDIA GPU.")
     @device_option
@@ -106,6 +106,7 @@ def _command(name: str, action: _Action, summary: str) -> click.Command:
         state_dir: Path | None,
         as_json: bool,
         allow_boot_display: bool = False,
+        **options: bool,
     ) -> None:
         if everything == bool(addresses):
             raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
@@ -115,11 +116,12 @@ def _command(name: str, action: _Action, summary: str) -> click.Command:
             raise click.ClickException(str(error)) from None
         # As in vfio-manage, BIND_NVSWITCHES in the environment must not widen a request for one device.
         selection = Selection((), addresses, nvswitches and everything, allow_boot_display)
-        report = action(Binder(host, resolve_state_dir(host, state_dir), timeout=timeout), selection, dry_run)
+        binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)
+        report = action(binder, selection, dry_run, **options)
         _show(report, dry_run, as_json)
         raise SystemExit(0 if report.ok else 1)
 
-    return command if name == "restore" else boot_display_option(command)
+    return option(command)
 
 
 def _show(report: Report, dry_run: bool, as_json: bool) -> None:
@@ -139,6 +141,7 @@ def _show(report: Report, dry_run: bool, as_json: bool) -> None:
 bind = _command(
     "bind",
     Binder.bind,
+    boot_display_option,
     """Move whole cards to vfio.
 
     Every function of a card moves, and cards move in parallel. A card that cannot move is refused before anything of
@@ -147,6 +150,7 @@ bind = _command(
 restore = _command(
     "restore",
     Binder.restore,
+    click.option("--to-host", is_flag=True, help="Give even a GPU that began on vfio to its host driver."),
     """Give cards back the drivers they had.
 
     Undoes `bind` and `unbind`; --all covers every NVSwitch that they moved. A GPU that the journal does not know goes
@@ -155,6 +159,7 @@ restore = _command(
 unbind = _command(
     "unbind",
     Binder.unbind,
+    boot_display_option,
     """Take functions off their drivers.
 
     Only the functions given are touched, and they are left with no driver. `restore` undoes that.""",

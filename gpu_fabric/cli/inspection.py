@@ -150,7 +150,7 @@ def _line(function: Function, held: Sequence[Holder]) -> str:
         f"{function.kind:<8}",
         " ".join(filter(None, [function.id, _MODELS.get(function.id)])),
         "no group" if function.group is None else f"group {function.group:<3}",
-        "STUCK" if function.stuck else function.driver or "no driver",
+        "stuck or moving" if function.stuck else function.driver or "no driver",
         "boot display" if function.boot_display else "",
         _count(function.enabled_vfs, "VF", "s") if function.enabled_vfs else "",
         f"in use by {', '.join(users)}" if users else "",

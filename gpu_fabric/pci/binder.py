@@ -55,9 +55,12 @@ class Binder:
         """Put every function of the selected cards on vfio."""
         return self._run(lambda planner: planner.bind(selection), dry_run)
 
-    def restore(self, selection: Selection, dry_run: bool = False) -> Report:
-        """Give the selected cards back what they had. A GPU that the journal does not know goes to its host driver."""
-        return self._run(lambda planner: planner.restore(selection), dry_run)
+    def restore(self, selection: Selection, dry_run: bool = False, *, to_host: bool = False) -> Report:
+        """Give the selected cards back what they had.
+
+        A GPU that the journal does not know goes to its host driver. With `to_host`, so does one that began on vfio.
+        """
+        return self._run(lambda planner: planner.restore(selection, to_host), dry_run)
 
     def unbind(self, selection: Selection, dry_run: bool = False) -> Report:
         """Take just the selected functions off their drivers."""

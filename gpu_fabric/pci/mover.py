@@ -106,10 +106,10 @@ class Mover:
         # The override first, so that no other driver can take the function while it has none.
         for address in moving:
             self._override(address, targets[address].driver or targets[address].override)
-        # The GPU leaves first and arrives last. It is the likeliest to block, and is never on nvidia in between.
+        # The GPU leaves first, being the likeliest to block. It reaches vfio first, or a host driver last.
         for address in moving:
             self._unbind(address)
-        for address in reversed(moving):
+        for address in moving if moving and is_vfio(targets[moving[0]].driver) else reversed(moving):
             if driver := targets[address].driver:
                 self._bind(address, driver)
         for address, target in targets.items():

@@ -80,7 +80,7 @@ class Planner:
             refusals = [notice for function in on_host for notice in self._leaving_host(function, selection)]
             self._add(job if job.moving else None, unit, refusals)
 
-    def restore(self, selection: Selection) -> None:
+    def restore(self, selection: Selection, to_host: bool) -> None:
         selected = set(self._select(selection))
         if not selection.ids and not selection.addresses:
             selected.update(address for address, entry in self._entries.items() if entry.held)
@@ -93,13 +93,17 @@ class Planner:
         wanted: dict[str, str | None] = {}
         for address in filter(selected.__contains__, self._inventory.functions):
             function, entry = self._inventory.functions[address], self._entries.get(address)
-            if entry:
+            began_on_vfio = entry and function.is_primary and is_vfio(entry.original.driver)
+            if entry and not (began_on_vfio and to_host):
                 wanted[address] = self._original_driver(function, entry)
-                if function.is_primary and is_vfio(entry.original.driver):
-                    message = "It was on vfio before gpu-fabric first saw it, so it stays there."
+                if began_on_vfio:
+                    message = "It was on vfio before gpu-fabric first saw it, so it stays. --to-host overrules that."
                     self.warnings.append(Notice(address, Reason.BEGAN_ON_VFIO, message))
             elif function.is_primary and (function.on_vfio or function.driver is None):
-                wanted[address] = drivers.loaded_host_driver(self._host, function) or drivers.host_drivers(function)[0]
+                driver = drivers.loaded_host_driver(self._host, function) or drivers.host_drivers(function)[0]
+                # A driverless GPU on a host that has no driver for it is where it belongs.
+                if function.driver or drivers.loaded_name(self._host, driver) or self._is_installed(driver):
+                    wanted[address] = driver
         self._give_back(wanted)
 
     def release(self, keep: Collection[str]) -> None:
@@ -173,6 +177,9 @@ class Planner:
         if function.on_vfio and module == drivers.VFIO_PCI:
             return function.driver  # perhaps a built-in variant, which modules.alias does not list
         return drivers.loaded_name(self._host, module) or module
+
+    def _is_installed(self, driver: str) -> bool:
+        return drivers.why_not_loadable(self._host, driver) is None
 
     def _original_driver(self, function: Function, entry: Entry) -> str | None:
         return drivers.loaded_host_driver(self._host, function) if entry.awaits_driver else entry.original.driver

@@ -1,5 +1,6 @@
 """One run of the binder, from a plan to a report: check, journal, move, journal."""
 
+import contextlib
 import os
 import threading
 import time
@@ -72,17 +73,19 @@ class Run:
 
     def apply(self, jobs: list[Job]) -> None:
         jobs = [job for job in jobs if self._record(job)]
+        if any(job.purpose in (Purpose.BIND, Purpose.UNBIND) for job in jobs):
+            self._record_bystanders()
         self._journal.save()
-        work = [(job, Outcome()) for job in jobs]
+        outcomes: list[tuple[Job, Outcome]] = []
         crashes: list[BaseException] = []
 
-        def move(job: Job, outcome: Outcome) -> None:
+        def move(job: Job) -> None:
             try:
-                vars(outcome).update(vars(self._move(job)))
+                outcomes.append((job, self._move(job)))
             except BaseException as error:
                 crashes.append(error)
 
-        threads = [threading.Thread(target=move, args=item, name="gpu-fabric-move") for item in work]
+        threads = [threading.Thread(target=move, args=[job], name="gpu-fabric-move") for job in jobs]
         try:
             for thread in threads:
                 thread.start()
@@ -90,7 +93,7 @@ class Run:
             _join_all(threads)
         if crashes:
             raise crashes[0]
-        for job, outcome in work:
+        for job, outcome in outcomes:
             self._conclude(job, outcome)
         try:
             self._journal.save()
@@ -171,12 +174,20 @@ class Run:
             self._journal.entries[address] = replace(self._journal.entries[address], persistence=True)
         return True
 
+    def _record_bystanders(self) -> None:
+        """Note the other GPUs that are on vfio already, or `restore --all` would take them for ours."""
+        for function in (*self._inventory.gpus, *self._inventory.nvswitches):
+            if function.on_vfio and not function.stuck and function.address not in self._journal.entries:
+                with contextlib.suppress(BlockedError, OSError):
+                    self._journal.entries[function.address] = Entry(function.id, self._sysfs.binding(function.address))
+
     def _entry(self, job: Job, function: Function) -> Entry:
         now, driver = self._bindings[function.address], job.drivers[function.address]
         entry = self._journal.entries.get(function.address)
         interrupted = entry.transit if entry else None
         if job.purpose is Purpose.RESTORE:
-            entry = entry or Entry(function.id, Binding(driver, None))
+            if entry is None or (is_vfio(entry.original.driver) and not is_vfio(driver)):
+                entry = Entry(function.id, Binding(driver, None))
             exact = driver == entry.original.driver or entry.original.override != entry.original.driver
             goal = Binding(driver, entry.original.override if exact else None)
         else:
@@ -203,7 +214,11 @@ class Run:
         return mover.advance(for_vm=job.purpose is Purpose.BIND and bool(job.moving))
 
     def _end_persistence(self, job: Job) -> list[Notice]:
-        problems = [problem for a in job.persistent if (problem := set_persistence(self._host, a, False))]
+        problems = []
+        for address in job.persistent:
+            if problem := set_persistence(self._host, address, False):
+                problems.append(problem)
+                self._journal.entries[address] = replace(self._journal.entries[address], persistence=False)
         give_up = time.monotonic() + (0 if problems else 2)
         while found := holders(self._host, self._inventory, job.persistent):
             if time.monotonic() >= give_up:

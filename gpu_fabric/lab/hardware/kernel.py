@@ -268,6 +268,8 @@ class Kernel:
             if driver in _VFIO:
                 self.state.unplug_requests.append(address)
             raise WouldBlockError(address)
+        # Other drivers let go at once, and leave their users with a dead descriptor.
+        self.state.holds = {pid: [a for a in held if a != address] for pid, held in self.state.holds.items()}
         self._finish_unbind(device, driver)
 
     def _finish_unbind(self, device: Device, driver: str) -> None:

@@ -1,0 +1,102 @@
+import errno
+import json
+import os
+
+import pytest
+
+from gpu_fabric.pci import Selection
+from tests.pci.contract import only, reasons, succeeds
+
+GPU = "0009:01:00.0"
+# Never change this: it is what released versions have written.
+VERSION_1 = """{"version": 1, "bootId": "BOOT", "functions": {"0009:01:00.0": {"id": "10de:2342",
+"original": {"driver": "nvidia", "override": null}, "held": true, "awaitsDriver": false, "persistence": false,
+"transit": {"start": {"driver": "nvidia", "override": null},
+"goal": {"driver": "nvgrace_gpu_vfio_pci", "override": "nvgrace_gpu_vfio_pci"}, "releases": false}}}}"""
+
+
+def store(host, content):
+    path = host.path("var/lib/gpu-fabric/journal.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.replace("BOOT", host.boot_id()).encode())
+    return path
+
+
+@pytest.mark.parametrize("text", [VERSION_1, "\ufeff" + VERSION_1.replace("\n", "\r\n")], ids=["clean", "edited"])
+def test_version_1_opens(machine, text):
+    host, binder = machine("gh200")
+    host.write("sys/bus/pci/drivers/nvidia/unbind", GPU)
+    store(host, text)
+    assert [move.to_driver for move in succeeds(binder.converge(None)).moves] == ["nvidia"]
+
+
+def test_what_is_written_is_version_1(machine):
+    host, binder = machine("gh200")
+    succeeds(binder.bind(Selection()))
+    expected = json.loads(VERSION_1.replace("BOOT", host.boot_id()))
+    expected["functions"][GPU]["transit"] = None
+    assert json.loads(host.read("var/lib/gpu-fabric/journal.json")) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "corrupt"),
+        (b"\xff\x00\x01", "corrupt"),
+        (b"[]", "corrupt"),
+        (b"[" * 100_000, "corrupt"),
+        (b" " * (5 << 20), "over 4 MiB"),
+        (VERSION_1[:150], "corrupt"),
+        (VERSION_1.replace('"held": true,', ""), "'held' is missing"),
+        (VERSION_1.replace("true", '"yes"'), "expected bool"),
+        (VERSION_1.replace('"nvidia"', '"../../x"'), "not a driver's name"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
+    ],
+    ids=lambda value: str(len(value)),
+)
+def test_a_journal_that_cannot_be_read_changes_nothing(machine, content, words):
+    host, binder = machine("gh200")
+    path = store(host, content)
+    stored = path.read_bytes()
+    for action in (binder.bind, binder.restore, binder.unbind, binder.converge):
+        (refusal,) = action(Selection()).failures
+        assert refusal.reason == "JournalUnreadable"
+        assert words in refusal.message
+        assert str(path) in refusal.message
+    assert (host.writes(), path.read_bytes()) == ([], stored)
+    assert len(binder.scan().gpus) == 1
+
+
+def fill_disk(monkeypatch, after):
+    def fsync(descriptor):
+        if after():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+def test_a_full_disk_changes_nothing(machine, monkeypatch):
+    host, binder = machine("hgx-h100")
+    succeeds(binder.bind(only("1b:00.0")))
+    writes, journal = host.writes(), host.read("var/lib/gpu-fabric/journal.json")
+    fill_disk(monkeypatch, lambda: True)
+    (refusal,) = binder.bind(Selection()).failures
+    assert "No space left on device" in refusal.message
+    assert (host.writes(), host.read("var/lib/gpu-fabric/journal.json")) == (writes, journal)
+    succeeds(binder.bind(only("1b:00.0")))
+
+
+def test_a_disk_that_fills_during_the_move_loses_nothing(machine, monkeypatch):
+    host, binder = machine("gh200")
+    fill_disk(monkeypatch, host.writes)
+    report = binder.bind(Selection())
+    assert (len(report.moves), reasons(report.refusals)) == (1, [(None, "JournalUnwritable")])
+    monkeypatch.undo()
+    succeeds(binder.converge(None))
+    assert host.drivers()[GPU] == "nvidia"
+
+
+def test_a_record_of_another_card_in_the_same_slot_is_dropped(machine):
+    host, binder = machine("gh200")
+    store(host, VERSION_1.replace("10de:2342", "10de:2330"))
+    assert binder.held() == []
