@@ -4,6 +4,13 @@ from pulumi_gpu_fabric.args import DraDriverArgs, FabricManagerPolicyArgs, GpuPa
 from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
 from pulumi_gpu_fabric.companions import DraDriver, FabricManagerPolicy
 from pulumi_gpu_fabric.pool import GpuPool
+from pulumi_gpu_fabric.virtual_machine import (
+    GpuVirtualMachine,
+    GpuVirtualMachineArgs,
+    KataPodArgs,
+    TolerationArgs,
+    kata_pod,
+)
 
 __all__ = [
     "DraDriver",
@@ -14,4 +21,9 @@ __all__ = [
     "GpuPassthroughClusterArgs",
     "GpuPool",
     "GpuPoolArgs",
+    "GpuVirtualMachine",
+    "GpuVirtualMachineArgs",
+    "KataPodArgs",
+    "TolerationArgs",
+    "kata_pod",
 ]
