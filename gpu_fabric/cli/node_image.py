@@ -31,7 +31,7 @@ def node_image(file: Path, pool_name: str | None, user_data: str | None, schemat
     text = image.schematic_text if schematic else image.text
     if text is None:
         raise click.ClickException(f"only Talos has a schematic, and pool {pool.name} is {image.os}; drop --schematic")
-    for warning in image.warnings:
+    for warning in dict.fromkeys(map(str, [*pool.warnings(), *image.warnings])):
         click.echo(f"warning: {warning}", err=True)
     if not schematic and not as_json and image.schematic and image.schematic["customization"]:
         click.echo("note: these nodes also need an image built from the schematic that --schematic prints", err=True)

@@ -72,7 +72,8 @@ def _parse(text: str) -> dict[str, Any]:
         data: dict[str, Any] = yaml_text.from_python(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deep" if isinstance(error, RecursionError) else error
-        raise SpecError([Problem((), f"not valid TOML ({cause}); Bottlerocket takes [settings.*] tables")]) from None
+        hint = "replace its no-break spaces" if "\xa0" in text else "Bottlerocket takes [settings.*] tables"
+        raise SpecError([Problem((), f"not valid TOML ({cause}); {hint}")]) from None
     return data
 
 

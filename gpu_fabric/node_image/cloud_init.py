@@ -62,7 +62,7 @@ def _config(needs: Needs) -> dict[str, Any]:
             for path, text in sorted(files.items())
         ],
         "runcmd": [[_SCRIPT]],
-        "power_state": {"mode": "reboot", "condition": ["test", "-e", linux.REBOOT_MARKER]},
+        "power_state": {"mode": "reboot", "condition": f"test -e {linux.REBOOT_MARKER}"},
     }
 
 

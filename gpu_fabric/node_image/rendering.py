@@ -48,7 +48,10 @@ def pool_needs(pool: Pool) -> Needs:
 def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
     image, merger = needs.image, Merger(needs)
     try:
-        rendered = _RENDERERS[image.os](needs, as_text(user_data, image.os), merger)
+        text = as_text(user_data, image.os)
+        if user_data is not None and not text:
+            merger.warn((), "the user data is empty, so nothing was merged")
+        rendered = _RENDERERS[image.os](needs, text, merger)
     except SpecError as error:
         merger.problems += error.problems
     if merger.problems:

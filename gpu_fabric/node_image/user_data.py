@@ -30,6 +30,8 @@ def as_text(user_data: UserData | None, os: str) -> str:
     if found := _NOT_TEXT.search(text):
         line = text.count("\n", 0, found.start()) + 1
         _refuse(f"line {line} holds {found[0]!a}, which is not text; save it as plain UTF-8")
+    if text.lstrip().startswith("```"):
+        _refuse("it starts with a Markdown fence; remove the ``` lines")
     return re.sub(r"\A\s*\n", "", text) if text.strip() else ""
 
 

@@ -43,12 +43,13 @@ def load(text: str) -> list[dict[str, Any]]:
     except yaml.MarkedYAMLError as error:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "indent with spaces, not tabs" if "\n\t" in text else "check the indentation and quotes there"
+        hint = "replace its no-break spaces with plain ones" if "\xa0" in text else hint
         _refuse((), f"not valid YAML{where} ({error.problem}); {hint}")
     except yaml.YAMLError:
         _refuse((), "it holds control characters; remove them, or escape them inside double quotes")
     for document in documents:
         if document is not None and not isinstance(document, dict):
-            _refuse((), "it is not a YAML mapping; write `key: value` lines in the format of the pool's os")
+            _refuse((), "it is not a YAML mapping; write `key: value` lines, or for cloud-init start a script with #!")
     return [document for document in documents if document]
 
 

@@ -27,7 +27,8 @@ def preflight(pool: Pool, instance_types: str | Sequence[str], *, session: Any =
             for name, description in described.items()
         }
         if any(causes.values()):
-            pages = ec2.get_paginator("describe_instance_types").paginate()
+            only = [] if spec.workload == "container" else [{"Name": "bare-metal", "Values": ["true"]}]
+            pages = ec2.get_paginator("describe_instance_types").paginate(Filters=only)
             fit = sorted(t["InstanceType"] for page in pages for t in page["InstanceTypes"] if not _unfit(spec, t))
             fix = f"use one of {', '.join(fit)}" if fit else f"no type in {ec2.meta.region_name} fits this pool"
             problems = [Problem(_PATH, f"{cause}; {fix}", name) for name, cause in causes.items() if cause]

@@ -1,0 +1,29 @@
+"""VMs on g4dn.metal with Bottlerocket. docs/aws.md shows the exported arguments going into pulumi_aws."""
+
+import pulumi
+
+from gpu_fabric.node_image import aws
+from pulumi_gpu_fabric import GpuPassthroughCluster
+
+config = pulumi.Config()
+
+pool = {
+    "name": "t4",
+    "node_selector": {"example.com/pool": "t4"},
+    "node_image": {"os": "bottlerocket", "variant": "aws-k8s-1.34-nvidia", "version": "1.66.0", "cpu": "intel"},
+}
+
+nodes = aws.managed_node_group(
+    pool,
+    "g4dn.metal",
+    user_data={"settings": {"kubernetes": {"max-pods": 110}}},
+    look_up=config.require_bool("lookUp"),
+)
+for warning in nodes.image.warnings:
+    pulumi.log.warn(str(warning))
+
+GpuPassthroughCluster("gpus", {"image": config.require("image"), "pools": [pool]})
+
+pulumi.export("launchTemplate", nodes.launch_template)
+pulumi.export("nodeGroup", nodes.node_group)
+pulumi.export("userData", nodes.image.text)

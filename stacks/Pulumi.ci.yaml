@@ -1,0 +1,15 @@
+# Deployed by examples/ci/deploy.yaml, with its state in S3 and its secrets under KMS.
+# `pulumi stack init` adds the key to this file, once: docs/aws.md has the commands.
+config:
+  gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
+  gpu-fabric:timeoutSeconds: 1500
+  gpu-fabric:pools:
+    - name: metal
+      nodeSelector:
+        example.com/pool: metal
+      maxFailed: 1
+      nodeImage:
+        os: bottlerocket
+        variant: aws-k8s-1.34
+        version: "1.66.0"
+        cpu: intel
