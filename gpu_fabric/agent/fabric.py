@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_fabric.agent import fabric_checks
+from gpu_fabric.agent import binding, fabric_checks
 from gpu_fabric.agent.fabric_modules import ModuleMapKeeper
 from gpu_fabric.agent.fabric_pacing import OneAtATime, Wait
 from gpu_fabric.agent.fabric_setup import Setup
 from gpu_fabric.fabric import Board, Daemon, Driver, FabricError, files, paths
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Outcome
-from gpu_fabric.pci import Binder, Inventory, Selected, Selection, select, usable_groups
+from gpu_fabric.pci import Binder, Inventory, select, usable_groups
 from gpu_fabric.spec import PoolSpec, fabric_boards, fabric_rules, roles
 from gpu_fabric.spec.fabric import FabricManagerSettings, FabricMode, FabricStatus
 
@@ -99,7 +99,7 @@ class FabricSteps:
     def _prepare(self, pool: PoolSpec, inventory: Inventory) -> Outcome:
         settings, ours = fabric_rules.host_settings(pool), roles.binder(pool) == "agent"
         has_board = ours and settings is None and bool(inventory.nvswitches)
-        whole_board = has_board and _selected(pool, inventory).gpus == inventory.gpus
+        whole_board = binding.selection_of(pool, inventory).nvswitches
         if self._setup.differs_from(settings, whole_board=whole_board):
             self._release()
         if settings is None:
@@ -135,7 +135,7 @@ class FabricSteps:
         fabric_checks.check_driver(driver, inventory, settings)
         self._read_back(settings, driver, board, inventory)
         if roles.binder(pool) == "agent":
-            wanted = _selected(pool, inventory).addresses
+            wanted = select(inventory, binding.selection_of(pool, inventory)).addresses
             usable = {f.address for group in usable_groups(self._host, inventory, wanted) for f in group.functions}
             if missing := [address for address in wanted if address not in usable]:
                 message = f"Not usable through vfio: {', '.join(missing)}. Run `gpu-fabric doctor` on the node."
@@ -243,10 +243,6 @@ class FabricSteps:
         if busy := self._users(self._binder.scan()):
             message = f"Fabric Manager cannot be changed while GPUs are in use: {fabric_checks.describe(busy)}."
             raise FabricError(f"{message} Stop those, or wait for them.", "WaitingForWorkloads")
-
-
-def _selected(pool: PoolSpec, inventory: Inventory) -> Selected:
-    return select(inventory, Selection(pool.devices.ids or (), pool.devices.addresses or ()))
 
 
 def _stopped(error: FabricError) -> Outcome:
