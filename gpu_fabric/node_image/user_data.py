@@ -1,6 +1,5 @@
 """A user's own user data, as people really save it, turned into clean text."""
 
-import codecs
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 import tomli_w
 
 from gpu_fabric.node_image import yaml_text
+from gpu_fabric.spec.files import decode_text
 from gpu_fabric.spec.problems import Problem, SpecError
 
 MAX_BYTES = 256 * 1024
@@ -48,19 +48,7 @@ def _serialise(data: object, os: str) -> str:
 def _decode(raw: bytes) -> str:
     if raw.startswith(b"\x1f\x8b"):
         _refuse("it is compressed with gzip, so nothing can be merged into it; give it unpacked")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        _refuse(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8")
+    return decode_text(raw)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -11,16 +11,14 @@ from typing import Any, NoReturn
 
 import yaml
 
+from gpu_fabric.spec.files import MAX_DEPTH, MAX_VALUES, compose_yaml
 from gpu_fabric.spec.problems import KeyPath, Problem, SpecError
 
-MAX_DEPTH = 32
-MAX_VALUES = 50_000  # counted with aliases expanded
-MAX_CHARACTERS = 1024 * 1024  # likewise
+MAX_CHARACTERS = 1024 * 1024  # counted with aliases expanded
 
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = [f"{_TAG}{name}" for name in ("str", "bool", "int", "float", "null", "timestamp", "binary", "value")]
 _AMBIGUOUS = re.compile(r"(?i)y|n|[-+]?([0-9._]+(e[-+]?[0-9]+)?|0[box][0-9a-f_]+)")
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class Verbatim(str):
@@ -31,22 +29,8 @@ class Verbatim(str):
 
 def load(text: str) -> list[dict[str, Any]]:
     """The mappings in a stream of documents. Raises `SpecError`."""
-    try:
-        # libyaml composes by recursion in C, so depth is checked on the event stream first.
-        depth = 0
-        for event in yaml.parse(text, Loader=_Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                _refuse((), f"it is nested more than {MAX_DEPTH} deep; check its brackets")
-        reader = _Reader()
-        documents = [reader.value(node, ()) for node in yaml.compose_all(text, Loader=_Loader)]
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "indent with spaces, not tabs" if "\n\t" in text else "check the indentation and quotes there"
-        hint = "replace its no-break spaces with plain ones" if "\xa0" in text else hint
-        _refuse((), f"not valid YAML{where} ({error.problem}); {hint}")
-    except yaml.YAMLError:
-        _refuse((), "it holds control characters; remove them, or escape them inside double quotes")
+    reader = _Reader()
+    documents = [reader.value(node, ()) for node in compose_yaml(text)]
     for document in documents:
         if document is not None and not isinstance(document, dict):
             _refuse((), "it is not a YAML mapping; write `key: value` lines, or for cloud-init start a script with #!")

@@ -19,12 +19,13 @@ _PROJECT = "gpu-fabric"
 _STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _SECRET_STAND_IN = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
+_HINTS = (("\n\t", "indent with spaces, not tabs"), ("\xa0", "replace its no-break spaces with plain ones"))
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-class _UnreadableError(Exception):
+class _UnreadableError(SpecError):
     def __init__(self, message: str, path: KeyPath = ()) -> None:
-        self.problem = Problem(path, message)
+        super().__init__([Problem(path, message)])
 
 
 def load_cluster(path: Path | str) -> ClusterSpec:
@@ -32,7 +33,7 @@ def load_cluster(path: Path | str) -> ClusterSpec:
     try:
         data = _cluster_arguments(_read(Path(path)))
     except _UnreadableError as error:
-        raise SpecError([error.problem], str(path)) from None
+        raise SpecError(error.problems, str(path)) from None
     return ClusterSpec.parse(data, str(path))
 
 
@@ -44,19 +45,11 @@ def _read(path: Path) -> Any:
         raise _UnreadableError(f"cannot be read ({error.strerror}); give the path of a YAML or JSON file") from None
     if len(raw) > MAX_BYTES:
         raise _UnreadableError(f"the file is larger than {MAX_BYTES // 1024} KiB; move pools to stacks of their own")
-    text = _decode(raw)
-    try:
-        return _from_yaml(_json_as_yaml(text))
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = "indent with spaces, not tabs" if "\n\t" in text else "check the indentation and quotes there"
-        raise _UnreadableError(f"not valid YAML or JSON{where} ({error.problem}); {hint}") from None
-    except yaml.YAMLError:
-        raise _UnreadableError("the file holds control characters; save it as plain text") from None
+    return _from_yaml(_json_as_yaml(decode_text(raw)))
 
 
-def _decode(raw: bytes) -> str:
+def decode_text(raw: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Raises `SpecError`."""
     if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -81,14 +74,27 @@ def _json_as_yaml(text: str) -> str:
     return text.replace("\t", " ")
 
 
+def compose_yaml(text: str) -> list[yaml.Node]:
+    """Each document's nodes, with no scalar interpreted yet. Raises `SpecError`."""
+    try:
+        # libyaml composes by recursion in C, so depth is checked on the event stream first.
+        depth = 0
+        for event in yaml.parse(text, Loader=_Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise _UnreadableError(f"the file is nested more than {MAX_DEPTH} deep; check its brackets")
+        return list(yaml.compose_all(text, Loader=_Loader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = next((hint for cause, hint in _HINTS if cause in text), "check the indentation and quotes there")
+        raise _UnreadableError(f"not valid YAML or JSON{where} ({error.problem}); {hint}") from None
+    except yaml.YAMLError:
+        raise _UnreadableError("the file holds control characters; save it as plain text") from None
+
+
 def _from_yaml(text: str) -> Any:
-    # libyaml composes by recursion in C, so depth is checked on the event stream first.
-    depth = 0
-    for event in yaml.parse(text, Loader=_Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise _UnreadableError(f"the file is nested more than {MAX_DEPTH} deep; check its brackets")
-    documents = [_Expander().value(node, ()) for node in yaml.compose_all(text, Loader=_Loader)]
+    documents = [_Expander().value(node, ()) for node in compose_yaml(text)]
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise _UnreadableError(f"the file holds {len(documents)} YAML documents; keep one, and remove the `---` lines")
