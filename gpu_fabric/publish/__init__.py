@@ -4,6 +4,7 @@ import os
 
 # Read when grpc is imported. Its fork handlers crash the children of a process that serves calls.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it reports every closed stream on standard error
 
 from gpu_fabric.publish.announcer import PatchStatus
 from gpu_fabric.publish.endpoint import Allocator, Edits, Endpoint, RefusedError

@@ -17,6 +17,7 @@ from gpu_fabric.publish.pod_resources import PodDevices
 PublisherKind = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
 
 _DRA_DRIVER = "gpu.nvidia.com"
+_REGISTRY = "var/lib/kubelet/plugins_registry"
 _BOTTLEROCKET_MARKER = "etc/nvidia-dra-driver-gpu/enabled"
 _NAMES: dict[PublisherKind, str] = {
     "nvidia-device-plugin": "NVIDIA's device plugin",
@@ -31,7 +32,7 @@ _VFIO_RESOURCE = re.compile(rf"nvidia\.com/(?:pgpu|nvswitch|{_CHIP}.*)")
 _SOCKETS: tuple[tuple[PublisherKind, str, re.Pattern[str]], ...] = (
     ("nvidia-device-plugin", wire.PLUGIN_FOLDER, re.compile(r"nvidia(?:\.sock|-gpu|-mig|GPU)")),
     ("vfio-plugin", wire.PLUGIN_FOLDER, re.compile(rf".*-(?:pgpu|nvswitch|{_CHIP}\w*)\.sock")),
-    ("dra", "var/lib/kubelet/plugins_registry", re.compile(re.escape(_DRA_DRIVER))),
+    ("dra", _REGISTRY, re.compile(re.escape(_DRA_DRIVER))),
     ("dra", f"var/lib/kubelet/plugins/{_DRA_DRIVER}", re.compile(r".*\.sock")),
 )
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -53,6 +54,11 @@ def publishers(host: Host, allocatable: Mapping[str, frozenset[str]]) -> list[Pu
     for publisher in _sightings(host, allocatable):
         found.setdefault(publisher.kind, publisher)
     return list(found.values())
+
+
+def stamp(host: Host) -> object:
+    """Changes when a publisher may have come or gone, and costs next to nothing."""
+    return [wire.identity(host.path(folder)) for folder in (wire.PLUGIN_FOLDER, _REGISTRY)]
 
 
 def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterator[Publisher]:

@@ -40,7 +40,7 @@ class Grantor:
 
     def state(self) -> tuple[Offer, Holdings]:
         with self._ledger.lock:
-            return self._offer, self._ledger.holdings(self._occupied)
+            return self._offer, Holdings([entry.grant for entry in self._ledger.entries], self._occupied)
 
     def set_offer(self, offer: Offer, occupied: frozenset[str] = frozenset()) -> None:
         """Once this returns, every grant made under the previous offer is in the ledger."""

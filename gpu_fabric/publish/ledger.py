@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_fabric.publish import record
 from gpu_fabric.publish.devices import VfioUsers, address_of
-from gpu_fabric.publish.offer import Holdings, Terms
+from gpu_fabric.publish.offer import Terms
 from gpu_fabric.publish.pod_resources import Listing
 from gpu_fabric.publish.record import Grant, Record, RecordError
 
@@ -30,9 +30,8 @@ class Entry:
     """When Allocate returned. Until then the kubelet cannot list the grant."""
     listed_by: object = None
     missing_since: tuple[object, float] | None = None
-    ended: bool = False
-    """Its pod has gone, and a process still has the devices open."""
     scanned_at: float | None = None
+    """When a process was last found to have the devices open, though the pod had gone."""
 
 
 class Ledger:
@@ -67,11 +66,6 @@ class Ledger:
     @property
     def node_keys(self) -> frozenset[str]:
         return self._node_keys
-
-    def holdings(self, occupied: Iterable[str] = ()) -> Holdings:
-        with self.lock:
-            lingering = (address for entry in self._entries if entry.ended for address in entry.grant.addresses)
-            return Holdings([e.grant for e in self._entries if not e.ended], frozenset((*occupied, *lingering)))
 
     def find(self, resource: str, addresses: Collection[str]) -> list[Entry]:
         """The resource's grants that have any of these addresses."""
@@ -118,7 +112,7 @@ class Ledger:
             for resource, ids in listed.devices
         ]
         with self.lock:
-            before = [(entry.grant, entry.ended) for entry in self._entries]
+            before = [entry.grant for entry in self._entries]
             for entry in self.entries:
                 if entry.granted_at < listing.asked_at:
                     own = (pod for pod, resource, addresses in held if entry in self.find(resource, addresses))
@@ -131,20 +125,20 @@ class Ledger:
                     self._entries = [*self._entries, Entry(grant, listed_by=listing.kubelet)]
             self.informed = self.informed or bool(terms.exclusive)
             self._save_if_possible()
-            return before != [(entry.grant, entry.ended) for entry in self._entries]
+            return before != [entry.grant for entry in self._entries]
 
     def _follow(self, entry: Entry, pod: str | None, listing: Listing) -> None:
         if pod is not None:
             entry.grant = replace(entry.grant, pod=pod)
-            entry.listed_by, entry.missing_since, entry.ended, entry.scanned_at = listing.kubelet, None, False, None
+            entry.listed_by, entry.missing_since, entry.scanned_at = listing.kubelet, None, None
             return
         if not _has_ended(entry, listing):
             return
         if entry.scanned_at is not None and listing.asked_at - entry.scanned_at < _RESCAN_SECONDS:
             return
-        # After a forced delete, the kubelet forgets a pod whose VM still runs.
+        # A VM outlives its pod after a forced delete, and Kata's does for a moment every time.
         if self._users.of(entry.grant.addresses):
-            entry.ended, entry.scanned_at = True, listing.asked_at
+            entry.scanned_at = listing.asked_at
         else:
             _log.info("released %s from %s", ", ".join(entry.grant.addresses), entry.grant.pod or "a pod")
             self._release(entry)

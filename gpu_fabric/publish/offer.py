@@ -38,14 +38,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Holdings:
-    """`live` grants belong to pods. `occupied` addresses are open in a process, though the kubelet calls them free."""
+    """`occupied` addresses are open in a process that has no grant."""
 
-    live: Sequence[Grant] = ()
+    grants: Sequence[Grant] = ()
     occupied: frozenset[str] = frozenset()
 
     @property
     def of_pods(self) -> frozenset[str]:
-        return frozenset(address for grant in self.live for address in grant.addresses)
+        return frozenset(address for grant in self.grants for address in grant.addresses)
 
     @property
     def taken(self) -> frozenset[str]:
@@ -53,8 +53,8 @@ class Holdings:
 
     def without(self, resource: str, freed: Collection[str]) -> "Holdings":
         """The kubelet hands a resource's devices out again only once their pod has ended, which is news to us."""
-        live = [g for g in self.live if g.resource != resource or not any(address in freed for address in g.addresses)]
-        return Holdings(live, self.occupied)
+        kept = [g for g in self.grants if g.resource != resource or set(g.addresses).isdisjoint(freed)]
+        return Holdings(kept, self.occupied)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Offer:
     def health(self, resource: str, holdings: Holdings) -> dict[str, bool]:
         """The kubelet counts each resource alone, so what another resource has taken is called unhealthy here."""
         members = self.members(resource)
-        own = {address for grant in holdings.live if grant.resource == resource for address in grant.addresses}
+        own = {address for grant in holdings.grants if grant.resource == resource for address in grant.addresses}
         healthy = set() if self.closed else self._free(resource, holdings.taken) | (own & set(members))
         return {address: address in healthy for address in sorted(own.union(members))}
 
@@ -96,16 +96,17 @@ class Offer:
         self, resource: str, available: Collection[str], required: Collection[str], count: int, holdings: Holdings
     ) -> list[str]:
         self._check_request(resource, count)
-        taken = holdings.without(resource, available).taken
-        if self.terms.size_of(resource):
-            free = self._free_partitions(taken)
-            fitting = (n for n, gpus in free.items() if len(gpus) == count and set(required) <= gpus <= set(available))
-            if (number := partitions.best_fit(fitting, free)) is not None:
-                return sorted(free[number])
-        else:
-            chosen = self._whole_bundles_first(self._free(resource, taken) & set(available), required, count)
-            if len(chosen) == count:
-                return sorted(chosen)
+        # Devices that their last VM may still have open come second: the new pod would have to wait for it.
+        for taken in (holdings.taken, holdings.without(resource, available).taken):
+            if self.terms.size_of(resource):
+                free = self._free_partitions(taken)
+                fitting = (n for n in free if len(free[n]) == count and set(required) <= free[n] <= set(available))
+                if (number := partitions.best_fit(fitting, free)) is not None:
+                    return sorted(free[number])
+            else:
+                chosen = self._whole_bundles_first(self._free(resource, taken) & set(available), required, count)
+                if len(chosen) == count:
+                    return sorted(chosen)
         raise RefusedError(
             f"another pod has just taken the devices that {resource}: {count} needs; start the pod again"
         )

@@ -58,6 +58,7 @@ class DevicePlugin:
         self._announcer = Announcer(self._ledger, self._servers.counts, patch_status)
         self._watcher = Worker("device plugin", self._watch)
         self._deactivate_until: float | None = None
+        self._foreign_stamp: object = None
 
     def serve(
         self, terms: Terms, inventory: Inventory, groups: Sequence[UsableGroup], board: Board | None, closed: str = ""
@@ -159,7 +160,7 @@ class DevicePlugin:
         for holder in self._users.of(addresses):
             if not any(f.address in explained for f in inventory.group_of(holder.address)):
                 found.add(holder.pod or str(holder))
-        if not found and self._activation.board is not None:
+        if not found and self._ledger.leftovers and self._activation.board is not None:
             self._activation.release_now()
         return sorted(found)
 
@@ -217,6 +218,9 @@ class DevicePlugin:
 
     def _watch(self) -> float | None:
         self._servers.maintain()
+        if (stamp := foreign.stamp(self._host)) != self._foreign_stamp:
+            self._foreign_stamp = stamp
+            self._wake()
         if self._ledger.entries:
             with contextlib.suppress(KubeletError):
                 self._grantor.follow_kubelet()

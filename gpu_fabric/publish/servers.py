@@ -34,7 +34,7 @@ class Servers:
         """Serve each resource that has devices. One that the pool has dropped stays for as long as a pod holds it."""
         offer, holdings = self._grantor.state()
         wanted = {resource for resource in offer.terms.served if offer.members(resource) or resource in self._endpoints}
-        wanted |= {grant.resource for grant in holdings.live}
+        wanted |= {grant.resource for grant in holdings.grants}
         self._retire(self._endpoints.keys() - wanted)
         added = {r: Endpoint(self._root, r, self._grantor, on_stream=self._on_stream) for r in wanted - self.resources}
         with self._lock:
@@ -44,7 +44,7 @@ class Servers:
     def write_cdi_files(self) -> None:
         """Raises OSError."""
         offer, holdings = self._grantor.state()
-        served = {*offer.terms.served, *(grant.resource for grant in holdings.live)}
+        served = {*offer.terms.served, *(grant.resource for grant in holdings.grants)}
         specs = (cdi.spec(offer, r, offer.health(r, holdings)) for r in served) if offer.terms.kata else ()
         cdi.write(self._root, filter(None, specs))
 

@@ -115,20 +115,20 @@ def test_the_new_agent_registers_again_when_the_old_ones_exit_drops_it(busy):
 def test_after_a_forced_delete_the_gpus_wait_for_the_process(busy):
     with busy.host.hold(busy.vm.addresses):
         busy.kubelet.remove(pod("vm"))
-        until(lambda: busy.kubelet.allocatable()[X4] == 4 and busy.status["capacity"][SLOTS] == "4")
         assert busy.workloads() == ["tenant/vm"]
         assert_untouched(busy)
-    until(lambda: not busy.board.active and busy.kubelet.allocatable()[X4] == 8)
+        assert busy.run_partition("next", 4).addresses == busy.board.table[2]
+    until(lambda: busy.board.active == {2} and busy.kubelet.allocatable()[X2] == 4)
 
 
 @slow
-def test_a_pod_that_takes_over_from_a_forced_delete_starts_after_the_old_process(rig, monkeypatch):
-    whole = rig(**SHARED)
+def test_a_pod_that_takes_over_from_a_lingering_vm_is_admitted_and_starts_after_it(rig):
+    whole = rig(**SHARED, devicePlugin={"partitions": [8]})
     whole.serve()
     first = whole.run_partition("first", 8)
-    whole.kubelet.remove(whole.own_pod)  # so the kubelet knows of the delete before the agent does
     with whole.host.hold(first.addresses):
         whole.kubelet.remove(pod("first"))
+        whole.serve()
         whole.admit("second", {X8: 8})
         with pytest.raises(PreStartError, match=r"still open in qemu-kvm \(pid"):
             whole.kubelet.pre_start(pod("second"))

@@ -32,7 +32,7 @@ def available(holdings, size):
 def grant(holdings, size):
     chosen = OFFER.choose(f"x{size}", available(holdings, size), (), size, holdings)
     OFFER.check(f"x{size}", chosen, holdings)
-    return Holdings([*holdings.live, Grant(f"x{size}", tuple(chosen))])
+    return Holdings([*holdings.grants, Grant(f"x{size}", tuple(chosen))])
 
 
 def every_state():
@@ -72,7 +72,7 @@ def test_the_counter_never_falls_below_what_pods_hold():
     ("taken", "size", "expected"), [("1", 1, "3"), ("5", 2, "68"), ("136", 1, "8"), ("2", 4, "5678")]
 )
 def test_a_request_spares_the_large_partitions(taken, size, expected):
-    assert grant(singles(taken), size).live[-1].addresses == tuple(expected)
+    assert grant(singles(taken), size).grants[-1].addresses == tuple(expected)
 
 
 def test_every_layout_that_adds_up_to_a_board_fits():
