@@ -71,15 +71,15 @@ def kubevirt_patch(live: Object, pools: list[PoolSpec]) -> Object | None:
 def kubevirt_warnings(live: Object, pool: PoolSpec) -> list[str]:
     """What in the KubeVirt resource stands in the pool's way and is not ours to change, each with its fix."""
     where = f"KubeVirt {live['metadata'].get('namespace')}/{live['metadata'].get('name')}"
-    return [f"{where} {warning}" for warning in _obstacles(live, pool)]
+    return [f"{reason}: {where} {advice}" for reason, advice in _obstacles(live, pool)]
 
 
-def _obstacles(live: Object, pool: PoolSpec) -> Iterator[str]:
+def _obstacles(live: Object, pool: PoolSpec) -> Iterator[tuple[str, str]]:
     if pool.workload == "kubevirt" and _record(live) is None:
-        yield f"was last changed by a newer gpu-fabric and is left alone; upgrade, or remove {ADDED_ANNOTATION}"
+        yield "KubeVirtLeftAlone", f"was last changed by a newer gpu-fabric; upgrade, or remove {ADDED_ANNOTATION}"
     for gate in kubevirt.feature_gates([pool]):
         if gate in (_at(live, _DISABLED_GATES) or ()):
-            yield f"has {gate} in disabledFeatureGates, and this pool's VMs need it; remove it from that list"
+            yield "GateDisabled", f"has {gate} in disabledFeatureGates, but this pool needs it; take it off that list"
     if roles.binder(pool) == "none" or roles.publisher(pool) == "none":
         return
     own_names = resources.resources(pool).all()
@@ -88,8 +88,11 @@ def _obstacles(live: Object, pool: PoolSpec) -> Iterator[str]:
         selects_ours = selector in pool.devices.ids if pool.devices.ids else selector.startswith("10de:")
         if not entry.get("externalResourceProvider") and (selects_ours or name in own_names):
             yield (
-                f"has its own device plugin offer {selector} as {name}, a second publisher on any of this pool's "
-                "nodes with such a device; remove that entry, or give it externalResourceProvider: true"
+                "SecondPublisher",
+                (
+                    f"has its own device plugin offer {selector} as {name}, a second publisher on any of this pool's "
+                    "nodes with such a device; remove that entry, or give it externalResourceProvider: true"
+                ),
             )
 
 

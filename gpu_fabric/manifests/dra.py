@@ -71,6 +71,8 @@ def dra_mismatch(pool: PoolSpec, daemon_set: Object) -> str | None:
         for key, now in _pool_facts(pool).items()
         if rendered.get(key) != now
     ]
+    if any(change.startswith("fabricManager") for change in changes):
+        fix += ". A pool's `dra` key cannot see a FabricManagerPolicy that is declared on its own: declare both one way"
     return f"DaemonSet {daemon_set_name(pool)} was rendered for {', '.join(changes)}; {fix}" if changes else None
 
 
@@ -136,12 +138,12 @@ def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
         mounts += [
             _host_mount("host-root", "/", "/host-root", "Directory", readOnly=True, mountPropagation="HostToContainer"),
             _host_mount("modules", "/lib/modules", kind="Directory", readOnly=True, mountPropagation="HostToContainer"),
-            _host_mount("sys", "/sys", kind="Directory", mountPropagation="Bidirectional"),
-            _host_mount("proc", "/proc", kind="Directory", mountPropagation="Bidirectional"),
+            _host_mount("sys", "/sys/", kind="Directory", mountPropagation="Bidirectional"),
+            _host_mount("proc", "/proc/", kind="Directory", mountPropagation="Bidirectional"),
         ]
     if versions.PARTITION_GATE in gates:
         # The GPU Operator keeps FM's socket inside its driver container. Otherwise it is on the host.
-        inside_driver = _driver_source(pool) == "gpu-operator"
+        inside_driver = _driver_source(pool) == "gpu-operator" or root == "/"
         env["NVIDIA_FABRICMANAGER_UNIX_SOCKET"] = f"{'/driver-root' if inside_driver else ''}{_FM_SOCKET_FOLDER}/socket"
         if not inside_driver:
             mounts.append(_host_mount("fabric-manager", _FM_SOCKET_FOLDER))

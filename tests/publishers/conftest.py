@@ -27,7 +27,8 @@ class Scope:
     def define(self, crd):
         """Definitions are left in place: another test may be using the same one."""
         self.api.apply(crd)
-        path = f"apis/{crd['spec']['group']}/v1/{crd['spec']['names']['plural']}"
+        spec = crd["spec"]
+        path = f"apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
 
         def served():
             try:

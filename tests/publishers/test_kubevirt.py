@@ -129,7 +129,7 @@ def test_a_disabled_gate_is_respected_and_reported():
     spec = {"configuration": {"developerConfiguration": {"disabledFeatureGates": ["GPUsWithDRA"]}}}
     assert kubevirt_patch(resource(spec), [dra_pool()]) is None
     (warning,) = kubevirt_warnings(resource(spec), dra_pool())
-    assert warning.startswith("KubeVirt kubevirt/kubevirt has GPUsWithDRA in disabledFeatureGates")
+    assert warning.startswith("GateDisabled: KubeVirt kubevirt/kubevirt has GPUsWithDRA in disabledFeatureGates")
 
 
 def test_kubevirts_own_plugin_for_the_same_gpus_is_reported():

@@ -48,7 +48,7 @@ def test_gates_and_driver_root_follow_from_the_pool(keys, gates, root):
     assert env_of(plugin)["NVIDIA_DRIVER_ROOT"] == env_of(wait)["NVIDIA_DRIVER_ROOT"] == root
     assert on_host(pod, plugin, "/driver-root") == root
     assert on_host(pod, wait, f"/driver-root-parent/{root.rpartition('/')[2]}") == root
-    assert ("/sys" in [mount["mountPath"] for mount in plugin["volumeMounts"]]) == ("Passthrough" in (gates or ""))
+    assert ("/sys/" in [mount["mountPath"] for mount in plugin["volumeMounts"]]) == ("Passthrough" in (gates or ""))
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,7 @@ def test_a_daemon_set_for_other_pool_settings_is_named_with_the_fix(change, expe
     live = dra_objects(dra_pool(), PLACEMENT)["daemonset"]
     message = dra_mismatch(dra_pool(**change), live)
     assert expected in message
+    assert ("declare both one way" in message) == ("fabricManager" in change)
     assert "run `pulumi up` in the stack that declares the DraDriver of pool hgx" in message
 
 
