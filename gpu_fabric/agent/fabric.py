@@ -167,8 +167,7 @@ class FabricSteps:
 
     def _bring_up(self, settings: FabricManagerSettings, driver: Driver, inventory: Inventory, ours: bool) -> None:
         nvlink5, on_host = fabric_checks.has_nvlink5(inventory), settings.driver_source == "host"
-        if nvlink5:
-            fabric_checks.load_management_module(self._host)
+        fabric_checks.load_modules(self._host, inventory, settings)
         if driver.why_not_ready():
             self._mode = None
             if not on_host and driver.daemon() and self._setup.host_unit_is_active():

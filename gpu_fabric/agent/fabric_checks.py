@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gpu_fabric.fabric import Daemon, Driver, FabricError, config, paths
-from gpu_fabric.host import Host, HostError
+from gpu_fabric.host import Host
 from gpu_fabric.pci import Inventory, Kind, holders
 from gpu_fabric.spec import fabric_boards
 from gpu_fabric.spec.fabric import MODES, FabricManagerSettings, FabricMode
@@ -54,16 +54,19 @@ def check_board(inventory: Inventory, settings: FabricManagerSettings) -> None:
         raise FabricError(message, "SwitchOnVfio")
 
 
-def load_management_module(host: Host) -> None:
+def load_modules(host: Host, inventory: Inventory, settings: FabricManagerSettings) -> None:
     """NVLink5's subnet manager needs ib_umad, and NVIDIA's driver container only waits for it."""
-    if not host.exists("sys/module/ib_umad"):
-        try:
-            host.run(["modprobe", "--", "ib_umad"])
-        except HostError as error:
-            raise FabricError(str(error), "WaitingForDriver", transient=True) from None
-    if not host.exists("sys/module/ib_umad"):
+    if has_nvlink5(inventory) and not _load(host, "ib_umad"):
         message = "This board needs the module ib_umad, which modprobe could not load. Add it to the node image."
         raise FabricError(message, "ModuleMissing")
+    if settings.driver_source == "host":
+        _load(host, "nvidia")  # nothing else may have asked for it; `check_driver` reports a failure
+
+
+def _load(host: Host, module: str) -> bool:
+    if not host.exists(f"sys/module/{module}"):
+        Driver(host, "/").run("modprobe", "--", module)
+    return host.exists(f"sys/module/{module}")
 
 
 def check_driver(driver: Driver, inventory: Inventory, settings: FabricManagerSettings) -> None:

@@ -71,7 +71,7 @@ if [ -e "$root{paths.DAEMONS_STATUS}" ]; then
 else  # older images write no status, but all of them mount their root last
   [ -e "$root{paths.CONTAINER_DRIVER_ROOT}{paths.NVIDIA_SMI}" ] || fail "the driver is still being installed"
 fi
-if has_switches || [ "${{NVFM_CONFIG_FABRIC_MODE:-0}}" != 0 ]; then
+if has_switches || [ "${{NVFM_CONFIG_FABRIC_MODE:-0}}" = 1 ]; then
   fabric_manager_runs || fail "Fabric Manager is not running"
 fi
 """

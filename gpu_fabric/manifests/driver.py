@@ -14,6 +14,8 @@ _COMPONENT = "driver"
 _PROBE_PERIOD_SECONDS = 5
 # The agent judges a slow driver. A kubelet that gave up first would start the build all over again.
 _PROBE_PATIENCE_SECONDS = 86_400
+# OpenShift admits a privileged pod only with this. Elsewhere it grants nothing.
+_ON_OPENSHIFT = common.rule("security.openshift.io", ["securitycontextconstraints"], "use", ["privileged"])
 _CREATED = {"type": "DirectoryOrCreate"}
 _FROM_HOST = {"mountPropagation": "HostToContainer"}
 _FIRMWARE_PATH = "/sys/module/firmware_class/parameters/path"
@@ -50,6 +52,7 @@ def driver_objects(pool_name: str, settings: FabricManagerSettings | None, place
     if name is None or settings is None:
         return {}
     pod = {
+        "serviceAccountName": name,
         "automountServiceAccountToken": False,
         "hostPID": True,
         "terminationGracePeriodSeconds": 120,
@@ -57,7 +60,13 @@ def driver_objects(pool_name: str, settings: FabricManagerSettings | None, place
         "volumes": [{"name": key, "hostPath": {"path": path} | volume} for key, (path, volume, _) in _MOUNTS.items()],
     }
     selector = {names.DRIVER_LABEL: name}
-    return {"daemonset": common.daemon_set(name, _COMPONENT, placement, selector, pod, {"type": "OnDelete"})}
+    role, binding = common.grant(name, _COMPONENT, placement.namespace, [_ON_OPENSHIFT], within=placement.namespace)
+    return {
+        "service-account": common.service_account(name, _COMPONENT, placement.namespace),
+        "role": role,
+        "role-binding": binding,
+        "daemonset": common.daemon_set(name, _COMPONENT, placement, selector, pod, {"type": "OnDelete"}),
+    }
 
 
 def _container(settings: FabricManagerSettings) -> Object:

@@ -231,6 +231,14 @@ def test_refusals_on_the_node(make_node, machine, options, packages, reason, wor
     assert words in outcome.message
 
 
+def test_an_installed_driver_is_loaded_and_a_missing_one_is_waited_for(make_node):
+    installed, missing = make_node(), make_node(nvidia_driver=False)
+    installed.host.unload_module("nvidia")
+    assert installed.run_pass(pool()).done
+    outcome = missing.run_pass(pool())
+    assert (outcome.state, "Install NVIDIA's driver" in outcome.message) == ("working", True)
+
+
 def test_the_api_outweighs_a_file_that_was_edited_after_the_start(node):
     node.serve(pool(keys=DRA))
     path = node.host.path(CONFIG)
