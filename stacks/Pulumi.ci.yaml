@@ -7,7 +7,6 @@ config:
     - name: metal
       nodeSelector:
         example.com/pool: metal
-      maxFailed: 1
       nodeImage:
         os: bottlerocket
         variant: aws-k8s-1.34

@@ -4,7 +4,7 @@ import itertools
 import pytest
 import yaml
 
-from gpu_fabric.node_image import render
+from gpu_fabric.node_image import aws, render
 from gpu_fabric.spec import SpecError
 
 SYSTEMS = {
@@ -38,6 +38,15 @@ def every_shape(system):
         images.append({"distribution": "rke2", "cpu": "grace"})
     keys = [{}, {"workload": "kata", "paused": True}, {"workload": "container"}, DRA | {"fabricManager": {}}]
     return [pool(system, image, **more) for image, more in itertools.product(images, keys)]
+
+
+def karpenter_examples():
+    for system in ("bottlerocket", "al2023"):
+        declared = pool(system, nodeSelector={"example.com/pool": "gpus", "topology.kubernetes.io/zone": "us-east-1a"})
+        common = {"cluster_name": "main", "role": "nodes", "kubernetes_version": "1.34"}
+        yield aws.karpenter_objects(declared, "g4dn.metal", **common)
+        more = {"replicas": 0, "taints": ["gpu:NoSchedule"], "ami": aws.Ami("ami-0123456789abcdef0", "1.66.0")}
+        yield aws.karpenter_objects(declared, ["g7.metal", "g4dn.metal"], **common, **more)
 
 
 def refusal(declared, user_data=None):

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 import yaml
 
-from gpu_fabric.node_image import aws, render
+from gpu_fabric.node_image import render
 from tests.node_image import schemas
-from tests.node_image.helpers import documents, every_shape, parts, pool
+from tests.node_image.helpers import documents, every_shape, karpenter_examples, parts, pool
 
 pytestmark = pytest.mark.slow
 
@@ -86,15 +86,6 @@ def test_openshift(upstream):
             name = f"0000_80_machine-config_01_{document['kind'].lower()}s.crd.yaml"
             schemas.check(upstream / "upstream-crds/openshift" / name, document)
         schemas.check(upstream / "upstream-schemas/ignition-v3_2.json", image.data[1]["spec"]["config"])
-
-
-def karpenter_examples():
-    for system in ("bottlerocket", "al2023"):
-        declared = pool(system, nodeSelector={"example.com/pool": "gpus", "topology.kubernetes.io/zone": "us-east-1a"})
-        common = {"cluster_name": "main", "role": "nodes", "kubernetes_version": "1.34"}
-        yield aws.karpenter_objects(declared, "g4dn.metal", **common)
-        more = {"replicas": 0, "taints": ["gpu:NoSchedule"], "ami": aws.Ami("ami-0123456789abcdef0", "1.66.0")}
-        yield aws.karpenter_objects(declared, ["g7.metal", "g4dn.metal"], **common, **more)
 
 
 def test_karpenter(upstream):
