@@ -37,9 +37,28 @@ mkdir -p "$root{paths.RUN_DIR}"
 set_restart_mode "$root{paths.CONFIG}"
 """
 
+# When NVIDIA's entry point finds the modules loaded, it unloads them if either of these two fails, as both do with
+# every GPU on vfio. Nor may a start that resumes reset any GPU.
+_WRAPPERS = """\
+wrappers="$root/tmp/gpu-fabric"
+mkdir -p "$wrappers"
+cat > "$wrappers/nvidia-persistenced" <<'END'
+#!/bin/sh
+PATH="${PATH#*:}"
+nvidia-persistenced "$@" || true
+END
+cat > "$wrappers/nvidia-smi" <<'END'
+#!/bin/sh
+PATH="${PATH#*:}"
+[ "$*" = -r ] || exec nvidia-smi "$@"
+[ "$NVFM_CONFIG_FABRIC_MODE_RESTART" = 1 ] || nvidia-smi -r || true
+END
+chmod +x "$wrappers"/*
+"""
+
 # NVIDIA's entry point starts Fabric Manager once. Restarting the container instead would unload the switches' driver.
 CONTAINER_START = f"""\
-{_PRELUDE}{_SET_RESTART_MODE}{_OBSERVATIONS}\
+{_PRELUDE}{_SET_RESTART_MODE}{_OBSERVATIONS}{_WRAPPERS}\
 config="${{root:+$root{paths.CONTAINER_DRIVER_ROOT}}}{paths.CONFIG}"
 start_fabric_manager() {{
   set_restart_mode "$config"
@@ -57,7 +76,10 @@ main=`exec sh -c 'echo $PPID'`
 while sleep 2 && kill -0 "$main" 2>/dev/null; do
   if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
 done &
-NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode` exec nvidia-driver init
+NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode`
+export NVFM_CONFIG_FABRIC_MODE_RESTART
+PATH="$wrappers:$PATH"
+exec nvidia-driver init
 """
 
 # Unlike the GPU Operator's probe it never runs nvidia-smi, which fails once every GPU is on vfio.

@@ -70,6 +70,14 @@ def test_an_image_that_ignores_the_mode_is_found_out(make_node, source, state):
     assert node.steps.status().mode == "full-passthrough"
 
 
+@pytest.mark.slow
+def test_without_our_wrappers_a_restarted_container_would_unload_the_driver(bare):
+    container = start_in_process(bare, SHARED)
+    bare.serve(SHARED)
+    assert container.start() == "nvidia-persistenced found no GPU"
+    assert not bare.host.is_loaded("nvidia")
+
+
 def test_a_hosts_own_fabric_manager_is_named(node):
     node.nvidia.install_on_host(enabled=True)
     assert node.run_pass(SHARED).reason == "HostDriverInTheWay"

@@ -130,6 +130,7 @@ def test_without_a_state_file_the_partitions_are_activated_again_with_a_warning(
     assert (node.nvidia.active(), node.nvidia.disturbed()) == ([2], [2])
 
 
+@pytest.mark.slow
 def test_a_silent_fabric_manager_under_a_vm_moves_nothing(node):
     node.serve(pool())
     node.start_vm(1)
@@ -172,6 +173,7 @@ def test_full_passthrough_leaves_fabric_manager_to_those_who_use_it(node):
     assert (outcome.state, "train.py" in outcome.message, node.nvidia.mode()) == ("blocked", True, 0)
 
 
+@pytest.mark.slow
 def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_node, monkeypatch):
     class Killed(BaseException):
         pass
@@ -263,6 +265,7 @@ def test_a_dra_pool_is_prepared_and_nothing_is_bound(node):
     assert node.reported_modules() == node.nvidia.modules()
 
 
+@pytest.mark.slow
 def test_validation_has_its_own_wait_for_vfio(node):
     spec = pool(vfioTimeoutSeconds=1)
     node.serve(spec)

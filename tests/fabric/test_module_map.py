@@ -40,6 +40,7 @@ def test_gpus_that_boot_on_vfio_are_asked_once_for_good(make_node):
 
 
 @pytest.mark.parametrize("damage", ["missing", "corrupt", "another machine", "other gpus"])
+@pytest.mark.slow
 def test_a_lost_map_is_read_from_idle_gpus_and_busy_ones_are_reported(node, damage):
     node.serve(pool())
     vm = node.start_vm(3, "tenant/trainer")
@@ -69,6 +70,7 @@ def test_a_lost_map_is_read_from_idle_gpus_and_busy_ones_are_reported(node, dama
     assert (node.reported_modules(), node.gpu_drivers()) == (node.nvidia.modules(), {"vfio-pci"})
 
 
+@pytest.mark.slow
 def test_a_rewired_board_replaces_the_map_at_the_next_boot(node):
     node.serve(pool())
     modules = node.nvidia.modules()

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from gpu_fabric.lab.nvidia import boards, fabric_manager, programs
@@ -20,9 +20,32 @@ _PERSISTENCE_DAEMON = "nvidia-persistenced"
 _PREFIX = "NVFM_CONFIG_"
 
 
+def run_program(host: "SimulatedHost", argv: list[str]) -> int:
+    """One of the image's programs, and its exit status."""
+    if argv[0] == "nvidia-smi":
+        return programs.reset(host)[0]
+    if argv[0] == _PERSISTENCE_DAEMON:
+        gpus = [address for address, driver in host.drivers().items() if driver == "nvidia"]
+        for address in gpus:
+            host.hold([address], command=_PERSISTENCE_DAEMON)
+        return 0 if gpus else 1
+    if argv[1:3] == ["--mode", "stop"]:
+        return 0  # it would stop the subnet manager, which is not simulated
+    return programs.nv_fabricmanager(host, [], ROOT)[0]
+
+
 class DriverContainer:
-    def __init__(self, host: "SimulatedHost", image: str, environment: Mapping[str, str]) -> None:
+    """`run` starts a program as the entry point's shell would. The default runs it directly."""
+
+    def __init__(
+        self,
+        host: "SimulatedHost",
+        image: str,
+        environment: Mapping[str, str],
+        run: Callable[[list[str]], int] | None = None,
+    ) -> None:
         self._host, self._environment = host, environment
+        self._run = run or (lambda argv: run_program(host, argv))
         tagged = re.search(r":(\d{3}[.\d]*\d)", image)
         self._version = tagged[1] if tagged else DEFAULT_VERSION
 
@@ -38,8 +61,13 @@ class DriverContainer:
         self._stop_daemons()  # those of a container that was killed died with it
         shutil.rmtree(host.path(ROOT), ignore_errors=True)
         digest = self._environment.get("DRIVER_CONFIG_DIGEST", "")
-        unchanged = host.is_loaded("nvidia") and digest and digest == host.read(_DIGEST)
-        if error := (None if unchanged else self._unload() or self._load()) or self._start_daemons(old):
+        unchanged = host.is_loaded("nvidia") and digest != "" and digest == host.read(_DIGEST)
+        if not unchanged and (error := self._unload() or self._load()):
+            return error
+        if boards.has_nvlink5(host.layout) and not host.is_loaded("ib_umad"):
+            return "waiting for the module ib_umad"
+        if error := self._start_daemons(old, strict=unchanged):
+            self.stop()
             return error
         if not old:
             put(host.path(_STATUS), "Ready\n")
@@ -79,22 +107,21 @@ class DriverContainer:
             state.events.append("driver unloaded")
         return None
 
-    def _start_daemons(self, old: bool) -> str | None:
-        host, nvlink5 = self._host, boards.has_nvlink5(self._host.layout)
-        if nvlink5 and not host.is_loaded("ib_umad"):
-            return "waiting for the module ib_umad"
-        for address, driver in host.drivers().items():
-            if driver == "nvidia":
-                host.hold([address], command=_PERSISTENCE_DAEMON)
+    def _start_daemons(self, old: bool, *, strict: bool) -> str | None:
+        """The real script runs under `set -e`, which only the path that skips the reload leaves in force."""
+        host = self._host
         fabric_manager.install(host, ROOT, self._version, library=not old)
+        if self._run([_PERSISTENCE_DAEMON, "--persistence-mode"]) and strict:
+            return "nvidia-persistenced found no GPU"
         if not host.layout.nvswitches:
             return None
         if not old:
             self._configure()
         status, _, error = programs.nv_fabricmanager(host, [], ROOT)
-        if nvlink5 and not old and self._environment.get(f"{_PREFIX}FABRIC_MODE") == "1":
-            programs.reset(host)
-        return error if status and not old else None
+        if status and not old:
+            return error
+        resets = boards.has_nvlink5(host.layout) and not old and self._environment.get(f"{_PREFIX}FABRIC_MODE") == "1"
+        return "nvidia-smi found no GPU to reset" if resets and self._run(["nvidia-smi", "-r"]) and strict else None
 
     def _configure(self) -> None:
         path = self._host.path(f"{ROOT}/{fabric_manager.CONFIG}")

@@ -11,10 +11,10 @@ import sys
 
 from gpu_fabric.fabric import scripts
 from gpu_fabric.lab.hardware import SimulatedHost
-from gpu_fabric.lab.nvidia import container, programs
+from gpu_fabric.lab.nvidia import container
 from gpu_fabric.lab.nvidia.state import FOLDER, put
 
-_PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh")
+_PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh", "nvidia-persistenced", "nvidia-smi")
 _RETRY_SECONDS = 0.2
 _STOP = {signal.SIGTERM, signal.SIGINT}
 
@@ -31,7 +31,7 @@ def _run_pod(host: SimulatedHost) -> None:
 def _run_entry_point(host: SimulatedHost) -> int:
     """Tries again where the real one would exit and the kubelet restart it."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
-    driver = container.DriverContainer(host, os.environ.get("LAB_IMAGE", ""), os.environ)
+    driver = container.DriverContainer(host, os.environ.get("LAB_IMAGE", ""), os.environ, subprocess.call)
     reported = None
     while waiting := driver.start():
         if waiting != reported:
@@ -51,13 +51,7 @@ def _main(arguments: list[str]) -> int:
     host = SimulatedHost(os.environ["LAB_HOST_ROOT"])
     if not arguments:
         _run_pod(host)
-    if arguments[0] == "nvidia-driver":
-        return _run_entry_point(host)
-    if arguments[1:3] == ["--mode", "stop"]:
-        return 0  # it would stop the subnet manager, which is not simulated
-    status, _, error = programs.nv_fabricmanager(host, [], container.ROOT)
-    print(error, end="", file=sys.stderr)
-    return status
+    return _run_entry_point(host) if arguments[0] == "nvidia-driver" else container.run_program(host, arguments)
 
 
 if __name__ == "__main__":
