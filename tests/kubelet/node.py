@@ -45,6 +45,7 @@ class Report:
     nodes: set
     started: float
     ended: float | None
+    watched: list
 
 
 class Node:
@@ -88,8 +89,8 @@ class Node:
         self._tell(f"kill -9 $kubelet; wait $kubelet; touch {shlex.quote(str(stopped))}")
         wait_for(stopped.exists, "the kubelet to stop")
 
-    def create_pod(self, name, limits=None, *, namespace="default", seconds=None, **spec):
-        """A pod of IMAGE that ends after `seconds`, or never."""
+    def create_pod(self, name, limits=None, *, namespace="default", seconds=None, watch=None, **spec):
+        """A pod of IMAGE that ends after `seconds`, or never. It reads the file `watch` as it starts and ends."""
         container = {
             "name": "main",
             "image": IMAGE,
@@ -104,6 +105,10 @@ class Node:
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
         }
+        if watch:
+            container["env"] = [{"name": "WATCH", "value": f"/watch/{watch.name}"}]
+            container["volumeMounts"] = [{"name": "watch", "mountPath": "/watch", "readOnly": True}]
+            defaults["volumes"] = [{"name": "watch", "hostPath": {"path": str(watch.parent)}}]
         metadata = {"name": name, "namespace": namespace}
         return self.api.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": defaults | spec})
 
@@ -114,12 +119,13 @@ class Node:
         """What the pod's latest container printed, or None before it has started."""
         logs = f"/var/log/pods/{namespace}_{name}_{self.pod(name, namespace)['metadata']['uid']}/main"
         text = self.run("sh", "-c", 'cd "$1" && cat "$(ls -v | tail -1)"', "sh", logs, check=False).stdout
-        lines = [line.split(" ", 4)[3:] for line in text.splitlines()]
+        lines = [fields[3:] for line in text.splitlines() if len(fields := line.split(" ", 4)) == 5]
         times = {key: float(value) for key, value in lines if key in ("started", "ended")}
         if "started" not in times:
             return None
         env = dict(value.split("=", 1) for key, value in lines if key == "env")
-        return Report(env, {value for key, value in lines if key == "node"}, times["started"], times.get("ended"))
+        nodes, watched = ([value for key, value in lines if key == kind] for kind in ("node", "watched"))
+        return Report(env, set(nodes), times["started"], times.get("ended"), watched)
 
     def delete_pods(self, *names, namespace="default"):
         """Delete these pods, or all of the namespace's, and wait until they have gone."""

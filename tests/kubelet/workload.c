@@ -1,4 +1,5 @@
-/* The sandbox and every test pod: reports what it was given, then waits for argv[1] milliseconds, or for ever. */
+/* The sandbox and every test pod: reports what it was given, then waits for argv[1] milliseconds, or for ever.
+   At its start and its end it prints the first line of the file that $WATCH names. */
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
@@ -9,7 +10,10 @@
 extern char **environ;
 
 static void stamp(const char *event) {
+    char line[65536];
     struct timespec now;
+    FILE *watched = getenv("WATCH") ? fopen(getenv("WATCH"), "r") : NULL;
+    if (watched && fgets(line, sizeof line, watched)) printf("watched %s\n", line);
     clock_gettime(CLOCK_REALTIME, &now);
     printf("%s %ld.%09ld\n", event, now.tv_sec, now.tv_nsec);
     fflush(stdout);
