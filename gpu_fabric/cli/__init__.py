@@ -15,12 +15,14 @@ _MODULE_BY_COMMAND = {
     "controller": "daemons",
     "demo": "lab",
     "doctor": "inspection",
+    "explain": "insight",
     "fabric": "fabric",
     "inventory": "inspection",
     "lab": "lab",
     "node-image": "node_image",
     "render": "render",
     "restore": "binding",
+    "status": "insight",
     "unbind": "binding",
 }
 

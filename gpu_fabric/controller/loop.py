@@ -38,7 +38,7 @@ class Controller:
         self._refused: dict[tuple[str, str], str] = {}
         self._progress_written = 0.0
         self._plan = Plan()
-        self.metrics = ControllerMetrics(lambda: self._plan.summaries if self._election.leading else None)
+        self.metrics = ControllerMetrics(lambda: self._plan if self._election.leading else None)
 
         wake, ours = self._wake.set, f"{names.PART_OF_LABEL}={names.PART_OF}"
         self._informers = {

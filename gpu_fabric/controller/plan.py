@@ -23,11 +23,14 @@ class Plan:
     nodes: list[list[Write]] = field(default_factory=list)
     reports: list[list[Write]] = field(default_factory=list)
     summaries: dict[str, summary.Summary] = field(default_factory=dict)
+    # How things stand, by name, for metrics and `gpu-fabric status`.
+    pools: Mapping[str, Pool] = field(default_factory=dict)
+    members: dict[str, summary.Member] = field(default_factory=dict)
 
     @property
     def at_rest(self) -> bool:
         """Whether only an event can change anything, and not the passing of time."""
-        return all(each.phase == "Ready" and not each.counts["failed"] for each in self.summaries.values())
+        return all(each.phase == "Ready" for each in self.summaries.values())
 
 
 class Planner:
@@ -38,7 +41,7 @@ class Planner:
     def plan(self, snapshot: Snapshot, refused: Mapping[tuple[str, str], str]) -> Plan:
         """`refused` holds the API server's answer to each write, by kind and name, that it turned down last time."""
         plan = Plan()
-        pools = assemble(snapshot)
+        pools = plan.pools = assemble(snapshot)
         states = self._node_states(snapshot, pools)
         driver_patches = _operator_driver_patches(snapshot, pools)
         gated = {node for each in driver_patches for node in each.nodes}
@@ -85,13 +88,12 @@ class Planner:
             if gpu_node:
                 key = (gpu_node["metadata"]["uid"], gpu_node["metadata"]["generation"])
                 current = self._footprints[key] = known[key] if key in known else _readable_footprint(gpu_node)
-            owner, *others = _claimants(node, gpu_node, pools) or [None]
+            claimants = _claimants(node, gpu_node, pools)
+            owner = claimants[0] if claimants else None
             if owner or gpu_node or not node["metadata"].get("labels", {}).keys().isdisjoint(names.NODE_LABELS):
                 states.append(NodeState(node, gpu_node, owner, current, snapshot.daemon_sets, pods[name]))
-            for other in others:
-                assert owner is not None
-                assert other is not None
-                contested[owner.name, other.name].append(name)
+            for other in claimants[1:]:
+                contested[claimants[0].name, other.name].append(name)
         for (older, younger), nodes in contested.items():
             overlap = (
                 f"Overlap: pools {older} and {younger} both select {listing(nodes)}; the older, {older}, keeps them"
@@ -120,6 +122,7 @@ class Planner:
             verdict = steps[state.name].verdict
             if answer := refused.get(("Node", state.name)) or refused.get(("GpuNode", state.name)):
                 verdict = Verdict("failed", "WriteRefused", answer)
+            plan.members[state.name] = (state, verdict)
             for name in {state.pool_name, state.owner.name if state.owner else ""}:
                 members[name].append((state, verdict))
         general = [
@@ -152,7 +155,7 @@ def _readable_footprint(gpu_node: Object) -> Footprint | None:
 
 def _claimants(node: Object, gpu_node: Object | None, pools: Mapping[str, Pool]) -> list[Pool]:
     """The pools that select a node, oldest first. Of two made in the same second, the one that has it keeps it."""
-    holder = gpu_node["spec"]["pool"]["name"] if gpu_node else None
+    holder = gpu_node["spec"]["pool"]["name"] if gpu_node else ""
     selecting = [pool for pool in pools.values() if not pool.deleting and pool.selects(node)]
     if holder in pools and pools[holder].held and not pools[holder].deleting and not selecting:
         return [pools[holder]]  # a selector that is part of an invalid or unfinished update lets nothing go

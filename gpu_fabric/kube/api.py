@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from lightkube import ConfigError, KubeConfig
+from lightkube import ConfigError
 from lightkube.config import client_adapter
 
+from gpu_fabric.kube import config
 from gpu_fabric.kube.kinds import Kind, kind_of
 
 Object = dict[str, Any]
@@ -32,10 +33,7 @@ class Api:
 
     def __init__(self, kubeconfig: Path | str | None = None, *, manager: str = "gpu-fabric", context: str = "") -> None:
         try:
-            config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env()
-            single = config.get(context or None)
-            if single is None:
-                raise ConfigError("it has no current context")
+            single = config.load(kubeconfig, context)
             timeout = httpx2.Timeout(_REQUEST_SECONDS)
             loopback = "//127.0.0.1:" in single.cluster.server  # no proxy can reach it
             self._http = client_adapter.Client(single, client_adapter.ConnectionParams(timeout, trust_env=not loopback))
@@ -43,6 +41,7 @@ class Api:
             raise ApiError(0, f"no usable Kubernetes configuration ({error}); point KUBECONFIG at one") from None
         self._http.headers["User-Agent"] = manager
         self._manager = manager
+        self.namespace: str = single.namespace  # the context's
 
     def close(self) -> None:
         self._http.close()

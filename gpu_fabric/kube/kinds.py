@@ -33,6 +33,8 @@ DRA_DRIVER = Kind(names.API_VERSION, "DraDriver", "dradrivers")
 GPU_NODE = Kind(names.API_VERSION, "GpuNode", "gpunodes")
 
 KUBEVIRT = Kind("kubevirt.io/v1", "KubeVirt", "kubevirts")
+VIRTUAL_MACHINE = Kind("kubevirt.io/v1", "VirtualMachine", "virtualmachines")
+VIRTUAL_MACHINE_INSTANCE = Kind("kubevirt.io/v1", "VirtualMachineInstance", "virtualmachineinstances")
 CLUSTER_POLICY = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
 GPU_CLUSTER = Kind("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters")
 NVIDIA_DRIVER = Kind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers")

@@ -1,0 +1,136 @@
+"""Text for a terminal, and JSON. Nodes and tenants write much of what is shown, so all of it is made inert."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+from pydantic.alias_generators import to_camel
+
+from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation
+from gpu_fabric.insight.overview import FORMAT_VERSION, NodeView, Overview, PoolView
+from gpu_fabric.spec.status import listing
+
+_WIDEST_PADDED_CELL = 64
+_COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red"}
+_COLOURED_COLUMNS = ("PHASE", "STATE")
+_MARKS = {"True": "done", "False": "failed"}
+
+
+def inert(text: str) -> str:
+    """One line with no escape sequence, control character or change of writing direction."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(text.split()))
+
+
+def as_data(report: Overview | Explanation, **first: object) -> dict[str, Any]:
+    fields = dataclasses.asdict(report, dict_factory=lambda pairs: {to_camel(key): value for key, value in pairs})
+    return {"formatVersion": FORMAT_VERSION, **first, **fields}
+
+
+def status_text(seen: Overview, *, devices: bool = False) -> str:
+    blocks = [
+        [] if seen.controller_runs else [_note("error", f"ControllerDown: {CONTROLLER_DOWN}")],
+        _table("POOL PHASE NODES GPUS HELD WORKLOAD MODE PUBLISHER", map(_pool_row, seen.pools)) or ["No pools."],
+        _table("NODE POOL STATE REASON GPUS HELD DRIVER", map(_node_row, seen.nodes)),
+        _table("NODE HOLDER PARTITION GPUS DEVICES", (row for node in seen.nodes for row in _holder_rows(node))),
+        *(_details(seen.nodes) if devices else ()),
+        [note for pool in seen.pools for note in _notes(pool)],
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def explanation_text(subject: str, found: Explanation) -> str:
+    lines = [f"{inert(subject)}: {_coloured(found.state)}: {click.style(inert(found.reason), bold=True)}"]
+    lines.append(f"  {inert(found.message)}")
+    steps = _table("STEP RESULT REASON", ((s.type, _MARKS.get(s.status, "waiting"), s.reason) for s in found.steps))
+    for block in (steps, [_note("note", warning) for warning in found.warnings]):
+        lines += ["", *(f"  {line}" for line in block)] if block else []
+    return "\n".join(lines)
+
+
+def _pool_row(pool: PoolView) -> Sequence[object]:
+    ready = f"{pool.nodes['ready']}/{pool.nodes['total']}"
+    return pool.name, pool.phase, ready, pool.gpus, pool.gpus_held, pool.workload, pool.fabric_mode, pool.publisher
+
+
+def _node_row(node: NodeView) -> Sequence[object]:
+    drivers = Counter(gpu.driver or "none" for gpu in node.gpus)
+    named = ", ".join(f"{count} {name}" if len(drivers) > 1 else name for name, count in sorted(drivers.items()))
+    held = sum(bool(gpu.holder) for gpu in node.gpus)
+    driver = f"{named} (stale)" if named and node.stale else named
+    return node.name, " -> ".join(node.pools), node.state, node.reason, len(node.gpus), held, driver
+
+
+def _holder_rows(node: NodeView) -> Iterator[Sequence[object]]:
+    held = defaultdict(list)
+    for device in node.devices:
+        held[device.holder].append(device)
+    for holder in node.workloads:
+        partitions = ",".join(str(each.id) for each in node.partitions if holder in each.holders)
+        gpus = sum(device.kind == "gpu" for device in held[holder]) if held[holder] else None
+        yield node.name, holder, partitions, gpus, listing((device.address for device in held[holder]), 4)
+    for each in node.partitions:
+        if each.active and not each.holders:
+            yield node.name, None, each.id, len(each.addresses), listing(each.addresses, 4)
+
+
+def _details(nodes: list[NodeView]) -> Iterator[list[str]]:
+    yield _table(
+        "NODE ADDRESS ID KIND DRIVER GROUP NUMA SELECTED HOLDER",
+        (
+            (node.name, d.address, d.id, d.kind, d.driver, d.iommu_group, d.numa_node, d.selected, d.holder)
+            for node in nodes
+            for d in node.devices
+        ),
+    )
+    yield _table(
+        "NODE PARTITION GPUS ACTIVE HOLDER ADDRESSES",
+        (
+            (node.name, each.id, len(each.addresses), each.active, ", ".join(each.holders), " ".join(each.addresses))
+            for node in nodes
+            for each in node.partitions
+        ),
+    )
+    yield _table("NODE RESOURCE OFFERED", ((node.name, *each) for node in nodes for each in node.offered.items()))
+
+
+def _notes(pool: PoolView) -> Iterator[str]:
+    if pool.phase in ("Progressing", "Deleting"):
+        yield _note("note", f"pool {pool.name}: {pool.progress}")
+    for level, notes in (("error", pool.errors), ("warning", pool.warnings)):
+        yield from (_note(level, f"pool {pool.name}: {note}") for note in notes)
+
+
+def _note(level: str, text: str) -> str:
+    return f"{click.style(level, fg={'error': 'red', 'warning': 'yellow'}.get(level))}: {inert(text)}"
+
+
+def _coloured(word: str) -> str:
+    return click.style(word, fg=_COLOURS.get(word.strip().lower(), "yellow"))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value in (None, "") else inert(str(value))
+
+
+def _table(headings: str, rows: Iterable[Sequence[object]]) -> list[str]:
+    """No lines at all without rows. One long cell shifts its own row only."""
+    names, cells = headings.split(), [list(map(_cell, row)) for row in rows]
+    if not cells:
+        return []
+    widths = [
+        max(len(cell) for cell in column if len(cell) <= _WIDEST_PADDED_CELL)
+        for column in zip(names, *cells, strict=True)
+    ]
+
+    def line(row: list[str]) -> str:
+        padded = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        styled = (
+            _coloured(cell) if name in _COLOURED_COLUMNS else cell for name, cell in zip(names, padded, strict=True)
+        )
+        return "  ".join(styled).rstrip()
+
+    return [click.style(click.unstyle(line(names)), bold=True), *map(line, cells)]

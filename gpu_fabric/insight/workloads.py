@@ -1,0 +1,150 @@
+"""The one reason why a pod or a KubeVirt VM is not running."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from gpu_fabric.controller.snapshot import is_deleting
+from gpu_fabric.insight.demand import claim_names, demand_of
+from gpu_fabric.insight.explanation import Explanation, explain_node
+from gpu_fabric.insight.judgement import Judgement
+from gpu_fabric.insight.overview import Cluster, overview
+from gpu_fabric.insight.placement import why_unplaced
+from gpu_fabric.kube.api import Object
+from gpu_fabric.spec.status import listing
+
+_MERELY_STARTING = ("ContainerCreating", "PodInitializing")
+_DISK_STATUSES = ("Provisioning", "WaitingForVolumeBinding", "DataVolumeError", "ErrorPvcNotFound")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A pod, or a VM with as much of it as exists. `warnings` are the Warning events about those."""
+
+    pod: Object | None = None
+    machine: Object | None = None
+    instance: Object | None = None
+    warnings: list[Object] = field(default_factory=list)
+    placed_pods: Callable[[], Iterable[Object]] = list
+
+
+def explain_workload(workload: Workload, cluster: Cluster, judgement: Judgement) -> Explanation:
+    subject = workload.machine or workload.instance or workload.pod
+    assert subject is not None
+    if is_deleting(subject):
+        return Explanation("progressing", "Terminating", "it is being deleted, and its GPUs are free once it has gone")
+    if workload.pod is None:
+        return _without_pod(workload, cluster)
+    found = _explain_pod(workload.pod, workload, cluster, judgement)
+    phase = (workload.instance or {}).get("status", {}).get("phase")
+    if found.reason == "Running" and workload.instance and phase != "Running":
+        cause = _kubevirt_says(workload) or "this ends by itself"
+        return Explanation("progressing", "GuestStarting", f"its pod runs, but not yet the guest: {cause}", found.node)
+    return found
+
+
+def _explain_pod(pod: Object, workload: Workload, cluster: Cluster, judgement: Judgement) -> Explanation:
+    status, node = pod.get("status", {}), pod["spec"].get("nodeName")
+    if status.get("phase") == "Succeeded":
+        return Explanation("ready", "Completed", "it has ended, and holds no GPUs", node)
+    if status.get("reason") == "UnexpectedAdmissionError":
+        message = (
+            f"the kubelet refused it ({status.get('message')}); a refused pod is never tried again, so re-create it"
+        )
+        return Explanation("failed", "AdmissionRefused", message, node)
+    if status.get("phase") == "Failed":
+        cause = status.get("message") or status.get("reason") or "a container ended with an error"
+        return Explanation("failed", "PodFailed", f"{cause}; see its log, and re-create it", node)
+    if node:
+        return _on_its_node(pod, node, workload, cluster, judgement)
+    if gates := [gate["name"] for gate in pod["spec"].get("schedulingGates", ())]:
+        message = f"it waits at the scheduling gate {listing(gates)}; ask whatever set that, such as a queue"
+        return Explanation("waiting", "SchedulingGated", message)
+    namespace, claims = pod["metadata"]["namespace"], []
+    for declared, name in claim_names(pod):
+        if (claim := cluster.claims.get(f"{namespace}/{name}") if name else None) is None:
+            return Explanation("waiting", "ClaimMissing", f"it has no claim yet; create {declared} in {namespace}")
+        claims.append(claim)
+    return why_unplaced(pod, demand_of(pod, claims, judgement), cluster, judgement, workload.placed_pods)
+
+
+def _on_its_node(pod: Object, node: str, workload: Workload, cluster: Cluster, judgement: Judgement) -> Explanation:
+    status, member = pod.get("status", {}), judgement.members.get(node)
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    waits = {each["name"]: each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})}
+    stuck = next((name for name, wait in waits.items() if wait.get("reason") not in _MERELY_STARTING), None)
+    if member and not member[0].reachable:
+        return explain_node(member[0].node, judgement).after(f"it is on node {node}")
+    if stuck:
+        wait, where = waits[stuck], f"-n {pod['metadata']['namespace']} describe pod {pod['metadata']['name']}"
+        message = f"container {stuck} is in {wait.get('reason')} ({wait.get('message', '')}); see `kubectl {where}`"
+        return Explanation("failed", "ContainerCannotStart", message, node)
+    if status.get("phase") == "Running":
+        title = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+        devices = (
+            device for each in overview(cluster, judgement).nodes if each.name == node for device in each.devices
+        )
+        held = [device.address for device in devices if title in (device.holder or "").split(", ")]
+        return Explanation(
+            "ready", "Running", f"it runs on {node}" + (f" with {listing(held, 16)}" if held else ""), node
+        )
+    if member and member[1].state == "failed":
+        return explain_node(member[0].node, judgement).after(f"it is on node {node}, which has failed")
+    if warning := _latest_warning(workload, pod, ignoring="FailedScheduling"):
+        return Explanation("waiting", "StartFailing", f"the kubelet on {node} keeps trying; mend this: {warning}", node)
+    return Explanation("progressing", "PodStarting", f"the kubelet on {node} is starting it; this ends by itself", node)
+
+
+def _without_pod(workload: Workload, cluster: Cluster) -> Explanation:
+    machine, instance = workload.machine or {}, workload.instance
+    shown = machine.get("status", {}).get("printableStatus")
+    said = _kubevirt_says(workload)
+    wanted = machine.get("spec", {})
+    off = wanted.get("running") is False or wanted.get("runStrategy") in ("Halted", "Manual")
+    if instance is None and off:
+        return Explanation("waiting", "VmStopped", f"it is stopped; run `virtctl start {machine['metadata']['name']}`")
+    spec = instance["spec"] if instance else wanted.get("template", {}).get("spec", {})
+    if forbidden := _not_permitted(spec, cluster.snapshot.kubevirts.values()):
+        message = (
+            f"KubeVirt's permittedHostDevices lacks {listing(forbidden)}; use a name that a pool offers, "
+            "or with kubevirt.manage off add the entries of the pool's `kubevirt` output"
+        )
+        return Explanation("failed", "DeviceNotPermitted", message)
+    if shown in _DISK_STATUSES:
+        return Explanation("waiting", "DiskNotReady", f"it is in {shown}; see its DataVolume and PersistentVolumeClaim")
+    if said:
+        return Explanation("failed", "KubeVirtRefused", f"KubeVirt has made no pod for it; mend this: {said}")
+    if shown == "Stopped" or (instance or {}).get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        return Explanation("waiting", "VmStopped", "its guest has ended; start it again")
+    return Explanation(
+        "progressing", "AwaitingKubeVirt", "KubeVirt has made no pod yet; if this lasts, check virt-controller"
+    )
+
+
+def _not_permitted(spec: Object, kubevirts: Iterable[Object]) -> list[str]:
+    """Without permittedHostDevices, KubeVirt forbids nothing."""
+    devices = spec.get("domain", {}).get("devices", {})
+    asked = dict.fromkeys(each.get("deviceName") for key in ("gpus", "hostDevices") for each in devices.get(key, ()))
+    for live in kubevirts:
+        lists = live.get("spec", {}).get("configuration", {}).get("permittedHostDevices")
+        if lists is not None:
+            permitted = {entry.get("resourceName") for entries in lists.values() for entry in entries or ()}
+            return [name for name in asked if name and name not in permitted]
+    return []
+
+
+def _kubevirt_says(workload: Workload) -> str:
+    for obj in filter(None, (workload.instance, workload.machine)):
+        for each in obj.get("status", {}).get("conditions", ()):
+            if (each["type"], each["status"]) in (("Synchronized", "False"), ("Failure", "True")):
+                return str(each.get("message") or each.get("reason", ""))
+    return _latest_warning(workload, workload.instance) if workload.instance else ""
+
+
+def _latest_warning(workload: Workload, about: Object, ignoring: str = "") -> str:
+    events = [
+        event
+        for event in workload.warnings
+        if event["involvedObject"].get("uid") == about["metadata"]["uid"] and event.get("reason") != ignoring
+    ]
+    latest = max(events, key=lambda each: each.get("lastTimestamp") or each.get("eventTime") or "", default=None)
+    return f"{latest.get('reason')}: {latest.get('message')}" if latest else ""
