@@ -8,6 +8,8 @@ from typing import Annotated, Literal, get_args, get_origin
 from gpu_fabric.spec import ClusterSpec
 from gpu_fabric.spec.model import Model
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
+from pulumi_gpu_fabric._inputs import decides_what_exists
+from tools.keys import one_line, type_name
 
 _ROOTS = {
     ClusterSpec: "GpuPassthroughClusterArgs",
@@ -25,12 +27,10 @@ from pulumi import Input
 
 
 def render() -> str:
-    from pulumi_gpu_fabric._inputs import decides_what_exists
-
     classes: dict[str, str] = {}
 
     def class_for(model: type[Model], path: tuple[str, ...]) -> str:
-        name = _ROOTS.get(model) or model.__name__.removesuffix("Settings").removesuffix("Spec") + "Args"
+        name = _ROOTS.get(model) or f"{type_name(model)}Args"
         lines = [f"class {name}(TypedDict, total=False):", _docstring(model.__doc__), ""]
         for key, field in model.model_fields.items():
             plain = decides_what_exists((*path, key))
@@ -64,6 +64,4 @@ def render() -> str:
 
 
 def _docstring(text: str | None) -> str:
-    return textwrap.fill(
-        f'"""{" ".join((text or "").split())}"""', 116, initial_indent="    ", subsequent_indent="    "
-    )
+    return textwrap.fill(f'"""{one_line(text)}"""', 116, initial_indent="    ", subsequent_indent="    ")

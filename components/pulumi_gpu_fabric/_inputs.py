@@ -27,6 +27,7 @@ _STAND_INS: dict[str, object] = {
     "namespace": PENDING,
     "pool": PENDING,
     "nodeselector": {PENDING: "true"},
+    "monitoring.labels": {PENDING: "true"},
     "driver.version": "999.99.99",
     "driver.os": "pending0",
 }

@@ -18,9 +18,7 @@ def install() -> None:
     etcd = programs.version_of(programs.program("etcd"), "--version")
     pulumi = programs.version_of(programs.program("pulumi"), "version")
     found = provider.kubernetes_provider()
-    say(
-        f"Kubernetes {kubernetes}, etcd {etcd}, Pulumi {pulumi}, its Kubernetes provider {found.version} ({found.origin})"
-    )
+    say(f"Kubernetes {kubernetes}, etcd {etcd}, Pulumi {pulumi}, provider {found.version} ({found.origin})")
 
 
 def environment(plane: ControlPlane) -> dict[str, str]:
@@ -31,7 +29,9 @@ def environment(plane: ControlPlane) -> dict[str, str]:
     # Links, because the folders of those programs hold a Python of their own.
     links |= {folder / "bin" / name: programs.program(name) for name in ("pulumi", "kubectl")}
     if yaml_host := provider.installed_yaml_host():
-        links[folder / "bin" / provider.YAML_HOST] = yaml_host
+        # A YAML host that is not beside the CLI looks for the Python host, which runs our package, among the plugins.
+        for host in (yaml_host, programs.program("pulumi").with_name("pulumi-language-python")):
+            links[folder / "pulumi/plugins" / f"{host.name.removeprefix('pulumi-')}-v0.0.0" / host.name] = host
     for link, target in links.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         if not link.is_symlink():
@@ -55,7 +55,7 @@ def run(plane: ControlPlane, project: Path, *arguments: str) -> str:
     """The command's output. Raises LabError with it if the command fails."""
     log = plane.folder / "pulumi.log"
     log.write_text("")
-    command = [programs.program("pulumi"), *arguments, "--non-interactive", "--color=never"]
+    command = [str(programs.program("pulumi")), *arguments, "--non-interactive", "--color=never"]
     process = plane.processes.start(command, log, os.environ | environment(plane), project)
     if process.wait():
         raise LabError(f"`pulumi {subprocess.list2cmdline(arguments)}` failed:\n{log.read_text()}")

@@ -1,0 +1,111 @@
+"""The components' keys, read from the models. Every generated file starts from these."""
+
+import ast
+import functools
+import inspect
+import itertools
+import textwrap
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic.alias_generators import to_camel
+from pydantic_core import to_jsonable_python
+
+import pulumi_gpu_fabric as components
+from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.model import Model
+from gpu_fabric.spec.openapi import structural_schema
+from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
+from gpu_fabric.spec.vm import VirtualMachineSpec
+from gpu_fabric.spec.vm_pool import PoolOutput
+from pulumi_gpu_fabric._inputs import decides_what_exists
+
+Schema = dict[str, Any]
+
+MODEL_BY_COMPONENT: dict[type, type[Model]] = {
+    components.GpuPassthroughCluster: ClusterSpec,
+    components.GpuPool: StandalonePool,
+    components.FabricManagerPolicy: StandalonePolicy,
+    components.DraDriver: StandaloneDraDriver,
+    components.GpuVirtualMachine: VirtualMachineSpec,
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    """`schema` holds its type and limits. `model` is that of its value, or of its items, if it has one."""
+
+    path: tuple[str, ...]
+    python_name: str
+    description: str
+    required: bool
+    default: object
+    schema: Schema
+    model: type[Model] | None
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+    @property
+    def plain(self) -> bool:
+        return decides_what_exists(self.path)
+
+    @property
+    def opaque(self) -> bool:
+        """Another component's output, which is passed on whole."""
+        return self.model is PoolOutput
+
+    @property
+    def children(self) -> list["Key"]:
+        return keys_of(self.model, self.path) if self.model and not self.opaque else []
+
+
+@functools.cache
+def keys_of(model: type[Model], path: tuple[str, ...] = ()) -> list[Key]:
+    """The required keys come first."""
+    schemas = structural_schema(model, rules=False)["properties"]
+    keys = []
+    for name, field in model.model_fields.items():
+        nested = next(_models_in(field.annotation), None)
+        default = None if field.is_required() or nested else field.get_default(call_default_factory=True)
+        key = to_camel(name)
+        about = one_line(field.description)
+        keys.append(
+            Key((*path, key), name, about, field.is_required(), to_jsonable_python(default), schemas[key], nested)
+        )
+    return sorted(keys, key=lambda each: not each.required)
+
+
+def type_name(model: type[Model]) -> str:
+    return model.__name__.removesuffix("Settings").removesuffix("Spec")
+
+
+def outputs_of(component: type) -> dict[str, tuple[Any, str]]:
+    """The type of each output's value, and its docstring."""
+    outputs = {}
+    for owner in component.__mro__:
+        if owner.__module__.startswith(components.__name__):
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+            for first, second in itertools.pairwise(definition.body):
+                if isinstance(first, ast.AnnAssign) and not (name := ast.unparse(first.target)).startswith("_"):
+                    outputs[name] = (
+                        get_args(inspect.get_annotations(owner)[name])[0],
+                        one_line(ast.literal_eval(second.value)),
+                    )
+    return outputs
+
+
+def one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def _models_in(annotation: object) -> Iterator[type[Model]]:
+    if get_origin(annotation) in (Annotated, tuple, types.UnionType, typing.Union):
+        for part in get_args(annotation):
+            yield from _models_in(part)
+    elif inspect.isclass(annotation) and not get_origin(annotation) and issubclass(annotation, Model):
+        yield annotation

@@ -1,0 +1,183 @@
+"""docs/reference.md."""
+
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, get_origin
+
+import click
+
+from gpu_fabric import cli
+from gpu_fabric.spec import files
+from gpu_fabric.spec.vm import KataPodSpec
+from gpu_fabric.spec.vm_pool import PoolOutput
+from tools import children
+from tools.keys import MODEL_BY_COMPONENT, Key, Schema, keys_of, one_line, outputs_of
+
+_INTRODUCTION = f"""\
+<!-- Generated from gpu_fabric.spec and gpu_fabric.cli by `make generated`. -->
+
+# Reference
+
+[Keys](#keys) · [Text formats](#text-formats) · [Outputs](#outputs) · [Child resources](#child-resources) ·
+[Commands](#commands)
+
+## Keys
+
+Components, cluster files and stack files take the same keys, in camelCase or snake_case. An unknown or repeated key is
+an error, and null means unset. A key with "no" under Output decides which resources exist, so it must be a plain value.
+Any other may be a `pulumi.Output` or a secret.
+
+A cluster file holds the keys of GpuPassthroughCluster as YAML or JSON. It may be {files.MAX_BYTES // 1024} KiB long,
+{files.MAX_DEPTH} levels deep, and hold {files.MAX_VALUES:,} values with its aliases expanded.
+
+For completion and checks in an editor, start the file with this line, giving the path from the file to
+[the schema](../schemas/cluster.schema.json). The schema checks each key alone; `gpu-fabric render FILE` also checks
+the rules between keys.
+
+```yaml
+# yaml-language-server: $schema=../schemas/cluster.schema.json
+```
+"""
+_TYPE_NAMES = {"string": "text", "integer": "integer", "boolean": "boolean"}
+
+
+def render() -> str:
+    parts = (_keys(), _outputs(), _children(), ["## Commands", *_command(cli._root, "gpu-fabric")])
+    return "\n\n".join([_INTRODUCTION.rstrip(), *(block for part in parts for block in part)]) + "\n"
+
+
+def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    headings = list(headings)
+
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(map(_escaped, cells)) + " |"
+
+    return "\n".join([line(headings), "|" + "---|" * len(headings), *map(line, rows)])
+
+
+def _escaped(text: str) -> str:
+    """Outside code spans, <pool> would be taken for an HTML tag."""
+    parts = text.replace("|", r"\|").split("`")
+    return "`".join(part if index % 2 else part.replace("<", "&lt;") for index, part in enumerate(parts))
+
+
+def _code(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name if isinstance(name, str) else json.dumps(name)}`" for name in names)
+
+
+def _link(title: str) -> str:
+    return f"[{title}](#{title.lower().replace('.', '')})"
+
+
+def _keys() -> Iterator[str]:
+    """A key that several components take is described once."""
+    described: dict[tuple[str, str], str] = {}
+    formats: dict[str, dict[str, None]] = {}
+
+    def section(title: str, about: str | None, keys: list[Key]) -> Iterator[str]:
+        yield from (f"### {title}", _escaped(one_line(about)))
+        elsewhere: dict[str, list[str]] = {}
+        own = []
+        for key in keys:
+            first = described.setdefault((key.name, key.description), title)
+            own.append(key) if first == title else elsewhere.setdefault(first, []).append(key.name)
+        for key in own:
+            if pattern := _innermost(key.schema).get("pattern"):
+                formats.setdefault(pattern, {})[".".join(key.path)] = None
+        if own:
+            yield _table(("Key", "Type", "Default", "Limit", "Output", "Meaning"), map(_key_row, own))
+        if elsewhere:
+            yield "\n".join(f"- As in {_link(first)}: {_code(names)}." for first, names in elsewhere.items())
+        for key in own:
+            if key.model and key.children:
+                yield from section(".".join(key.path), key.model.__doc__, key.children)
+
+    for component, model in MODEL_BY_COMPONENT.items():
+        yield from section(component.__name__, component.__doc__, keys_of(model))
+    yield from section("kata_pod", "A Python function that gives the `spec` of a Kata pod.", keys_of(KataPodSpec))
+    yield from ("## Text formats", "The pattern of a list or map is that of its values.")
+    yield _table(("Keys", "Pattern"), ((_code(keys), f"`{pattern}`") for pattern, keys in formats.items()))
+
+
+def _innermost(schema: Schema) -> Schema:
+    return schema.get("items") or schema.get("additionalProperties") or schema
+
+
+def _key_row(key: Key) -> tuple[str, ...]:
+    default = "required" if key.required else "" if key.default in (None, [], {}) else _code([key.default])
+    output = "no" if key.plain else "yes"
+    return f"`{key.name}`", _type(key, key.schema), default, _limit(key.schema), output, key.description
+
+
+def _type(key: Key, schema: Schema) -> str:
+    if key.opaque:
+        return "[a pool's output](#a-pools-output)"
+    if "properties" in schema:
+        return _link(".".join(key.path))
+    if "enum" in schema:
+        words = [choice for choice in schema["enum"] if isinstance(choice, str)]
+        return _code(words) + ("" if words == schema["enum"] else ", or list of integer")
+    if schema["type"] in _TYPE_NAMES:
+        return _TYPE_NAMES[schema["type"]]
+    return f"{'list' if 'items' in schema else 'map'} of {_type(key, _innermost(schema))}"
+
+
+def _limit(schema: Schema) -> str:
+    if layouts := [choice for choice in schema.get("enum", ()) if isinstance(choice, list)]:
+        sizes = sorted({size for layout in layouts for size in layout})
+        return f"sizes {', '.join(map(str, sizes))}; {max(map(sum, layouts))} GPUs in all"
+    if "maximum" in schema:
+        return f"{schema['minimum']:,} to {schema['maximum']:,}"
+    entries, length = schema.get("maxItems") or schema.get("maxProperties"), _innermost(schema).get("maxLength")
+    return " of ".join(filter(None, (entries and f"{entries} entries", length and f"{length} characters")))
+
+
+def _outputs() -> Iterator[str]:
+    yield "## Outputs"
+    rows = [
+        (component.__name__, f"`{name}`", "map" if get_origin(kind) is dict else "text", about)
+        for component in MODEL_BY_COMPONENT
+        for name, (kind, about) in outputs_of(component).items()
+    ]
+    yield _table(("Component", "Output", "Type", "Meaning"), rows)
+    yield "### A pool's output"
+    keys = [each for key in keys_of(PoolOutput) for each in (key, *(key.children if key.name == "resources" else ()))]
+    extra = [
+        ("`kubevirt`", "The `featureGates` and `pciHostDevices` that KubeVirt needs for the pool."),
+        ("`nodeImage`", "The [node settings](node-images.md), if the pool has `nodeImage`."),
+    ]
+    yield _table(("Key", "Meaning"), [*((f"`{'.'.join(key.path)}`", key.description) for key in keys), *extra])
+
+
+def _children() -> Iterator[str]:
+    yield "## Child resources"
+    yield (
+        "A child is named `<component's name>-<suffix>`. These names stay the same between releases, so aliases, "
+        "transforms and `--target` can rely on them."
+    )
+    for component, rows in children.by_component().items():
+        yield f"### Children of {component}"
+        yield _table(("Suffix", "Kind", "Exists"), ((f"`{suffix}`", kind, when) for suffix, kind, when in rows))
+
+
+def _command(command: click.Command, path: str) -> Iterator[str]:
+    context = click.Context(command, info_name=path)
+    yield f"### {path}"
+    yield f"```text\n{' '.join([path, *command.collect_usage_pieces(context)])}\n```"
+    for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
+        verbatim = paragraph.startswith("\b")
+        yield f"```text\n{inspect.cleandoc(paragraph[1:])}\n```" if verbatim else _escaped(one_line(paragraph))
+    flags = [record for each in command.params if isinstance(each, click.Option) and (record := _flag(each, context))]
+    if flags:
+        yield _table(("Flag", "Meaning"), flags)
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            subcommand: Any = command.get_command(context, name)
+            if not subcommand.hidden:
+                yield from _command(subcommand, f"{path} {name}")
+
+
+def _flag(option: click.Option, context: click.Context) -> tuple[str, str] | None:
+    record = option.get_help_record(context)
+    return record and (f"`{record[0]}`", one_line(record[1]))
