@@ -99,3 +99,15 @@ def test_a_newer_format_is_left_alone(node):
     node.state_dir.mkdir()
     stored(node).write_text('{"version": 2}')
     assert (node.run_pass(pool()).reason, stored(node).read_text()) == ("RecordTooNew", '{"version": 2}')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"vfio_ids": ["10de:2330"]}])
+def test_gpus_that_were_lent_are_released_to_nvidia(make_node, options):
+    node = make_node(**options)
+    for _ in range(2):
+        node.serve(pool())
+        assert node.reported_modules() == node.nvidia.modules()
+        stored(node).unlink()
+    node.release()
+    assert node.gpu_drivers() == {"nvidia"}
