@@ -20,8 +20,10 @@ def declare(component: pulumi.Resource, title: str, kind: str, pool: str) -> Dec
     pools = _by_stack.setdefault(stack, {}) if stack else {}
     declared = pools.setdefault((component.get_provider("kubernetes:core/v1:Node"), pool), Declared())
     if kind in declared.by_kind:
-        raise pulumi.RunError(
-            f"the {kind} of pool {pool} is declared twice, by {declared.by_kind[kind]} and by {title}; keep one"
-        )
+        raise declared_twice(kind, pool, declared.by_kind[kind], title)
     declared.by_kind[kind] = title
     return declared
+
+
+def declared_twice(kind: str, pool: str, first: str, second: str) -> pulumi.RunError:
+    return pulumi.RunError(f"the {kind} of pool {pool} is declared twice, by {first} and by {second}; keep one")

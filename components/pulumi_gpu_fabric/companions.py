@@ -1,12 +1,13 @@
 """FabricManagerPolicy and DraDriver: declared inside a pool, or on their own for a pool that exists."""
 
 from collections.abc import Callable
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import pulumi
 
 from gpu_fabric.manifests import wanted
 from gpu_fabric.manifests.common import Object
+from gpu_fabric.manifests.publishers import dra_objects
 from gpu_fabric.spec import PoolSpec, SpecError
 from gpu_fabric.spec.cluster import Placement
 from gpu_fabric.spec.fabric import FabricManagerSettings
@@ -27,6 +28,10 @@ def _policy_objects(pool: PoolSpec, placement: Placement, inline: bool) -> _obje
 
 def _dra_objects(pool: PoolSpec, placement: Placement, inline: bool) -> _objects.Objects:
     return wanted.dra_driver_objects(pool, placement, inline=inline)
+
+
+def _dra_follows(pool: PoolSpec) -> _objects.Objects:
+    return dra_objects(pool, Placement())
 
 
 class _Companion(Component):
@@ -62,9 +67,10 @@ class _Companion(Component):
     def _build_standalone(self, name: str, title: str, arguments: _inputs.Arguments[_Standalone]) -> None:
         outline = arguments.outline
         pool_id = arguments.derive(lambda given: given.pool, only=["pool"])
-        if isinstance(pool_id, str):
-            pool_id = cast(Any, _registry.declare(self, title, self._kind, pool_id).id) or pool_id
-        live = _objects.read(self, f"{name}-pool", "GpuPool", pool_id)
+        declared = (
+            _registry.declare(self, title, self._kind, pool_id) if isinstance(pool_id, str) else _registry.Declared()
+        )
+        live = _objects.read(self, f"{name}-pool", "GpuPool", pool_id if declared.id is None else declared.id)
         given = arguments.derive(lambda model: lambda: model)  # Pulumi would take a bare model apart
         whole = pulumi.Output.all(given, live.spec, live.status).apply(
             lambda parts: self._assemble(title, parts[0](), parts[1], parts[2] or {}, arguments.has_outputs)
@@ -74,20 +80,25 @@ class _Companion(Component):
         objects = _objects.settle(self._objects_for(sketch, outline, False), whole.apply(lambda both: both["objects"]))
         secret = arguments.has_outputs
         created = _objects.create(self, name, objects, outline, awaited=True, secret=secret)[wanted.WANTED_ROLE]
+        declared.id = created.id.apply(lambda _: pool_id)  # what this program declares next sees the pool with this
         status = _verdict.judge(self, name, self._kind, created, outline, secret=secret)
         self._finish(status=status, pool=_verdict.once_judged(status, created, whole.apply(lambda both: both["pool"])))
 
     def _assemble(self, title: str, given: _Standalone, spec: Object, status: Object, secret: bool) -> Object:
         if any(each["kind"] == self._kind for each in spec.get("expects", ())):
-            raise pulumi.RunError(
-                f"the {self._kind} of pool {given.pool} is declared twice, by its `{self._key}` key and by {title}; keep one"
-            )
+            raise _registry.declared_twice(self._kind, given.pool, f"its `{self._key}` key", title)
         declared = status.get("declaration") or {key: value for key, value in spec.items() if key != "expects"}
         try:
             pool = PoolSpec.parse(declared | {"name": given.pool, self._key: given.part(self._settings)})
         except SpecError as error:
             problems = [each.without_value() if secret else each for each in error.problems]
             raise pulumi.RunError(str(SpecError(problems, f"pool {given.pool} with {title}"))) from None
+        inline_dra = any(each["kind"] == "DraDriver" for each in spec.get("expects", ()))
+        if inline_dra and _dra_follows(pool) != _dra_follows(pool.model_copy(update={"fabric_manager": None})):
+            raise pulumi.RunError(
+                f"pool {given.pool} declares `dra` inline, which cannot follow {title}; move the policy into the pool's "
+                "`fabricManager` key, or declare the DraDriver on its own too"
+            )
         for warning in pool.warnings():
             pulumi.log.warn(str(warning.without_value() if secret else warning), self)
         return {"objects": self._objects_for(pool, given, False), "pool": describe(pool)}

@@ -114,6 +114,4 @@ class Agent:
         return written
 
     def _patch_node_status(self, patch: Object) -> None:
-        self._api.patch(
-            kinds.NODE, self._identity.node, patch if "status" in patch else {"status": patch}, "", "status"
-        )
+        self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status")

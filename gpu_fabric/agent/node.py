@@ -164,7 +164,7 @@ class Node:
         return Outcome("failed", "KubeletSilent", message)
 
     def _release(self, pool: PoolSpec, seen: Observation) -> None:
-        self._withdrawn = seen.record("Withdrawn", self._publishing.withdraw())
+        self._withdrawn = seen.record("Withdrawn", self._publishing.withdraw(self._fabric.board()))
         if self._withdrawn and seen.record("Restored", self._binding.converge(None)):
             seen.record("FabricReleased", self._fabric.release())
         self._look(pool, seen)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import click
 
-_DEFAULT_NODES = ("hgx-1=hgx-h100", "hgx-2=hgx-b200", "workstation-1=workstation")
+_DEFAULT_NODES = {"hgx-1": "hgx-h100", "hgx-2": "hgx-b200", "workstation-1": "workstation"}
 _MOST_NODES = 32
 
 
@@ -64,7 +64,7 @@ def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, 
     callback=_nodes,
     metavar="NAME=MACHINE",
     help="A simulated node, labelled example.com/pool=<NAME without its number>. Repeat for more.  "
-    f"[default: {' '.join(_DEFAULT_NODES)}]",
+    f"[default: {' '.join(map('='.join, _DEFAULT_NODES.items()))}]",
 )
 def up(nodes: list[tuple[str, str]]) -> None:
     """Start the lab unless it is up, and print its environment: eval "$(gpu-fabric lab up)"."""
@@ -75,7 +75,7 @@ def up(nodes: list[tuple[str, str]]) -> None:
             record = keeper.running()
             if record is None:
                 pulumi_cli.install()
-                wanted = nodes or [tuple(each.split("=")) for each in _DEFAULT_NODES]
+                wanted = nodes or list(_DEFAULT_NODES.items())
                 record = keeper.start([keeper.NodeRequest(*node) for node in wanted])
             elif nodes and nodes != list(map(tuple, record["nodes"])):
                 raise click.ClickException("a lab with other nodes is up; run `gpu-fabric lab down` first")

@@ -1,1 +1,1 @@
-"""One per cluster: assigns nodes to pools, paces changes and sums up status. `plan` decides; `loop` watches and writes."""
+"""One per cluster: assigns nodes to pools, paces changes and sums up status."""

@@ -13,7 +13,7 @@ _OUR_OWN_OR_NONE = ("device-plugin", "none")
 def mark(
     state: NodeState, pool: Footprint, intent: str, snapshot: Snapshot, *, ready: bool, opt_out_for: Footprint | None
 ) -> list[Write]:
-    """The Node's marks while its GpuNode has `pool` and `intent`. The operator's labels change only with `opt_out_for`."""
+    """The Node's marks while its GpuNode has `pool` and `intent`. Only `opt_out_for` changes the operator's."""
     phase = state.phase if intent == state.intent else None
     driver, publisher = state.labels.get(names.DRIVER_LABEL), state.labels.get(names.PUBLISHER_LABEL)
     if intent == "Serve":

@@ -1,5 +1,6 @@
 """One node as the controller sees it: its Node, its GpuNode and our pods on it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -51,7 +52,7 @@ class NodeState:
         self.status: Object = self.gpu_node.get("status", {}) if self.gpu_node else {}
         self.intent: str = self.gpu_node["spec"]["intent"] if self.gpu_node else ""
         self.pool_name: str = self.gpu_node["spec"]["pool"]["name"] if self.gpu_node else ""
-        self._ready = next((c for c in self.node["status"].get("conditions", ()) if c["type"] == "Ready"), {})
+        self._ready: Object = next((c for c in self.node["status"].get("conditions", ()) if c["type"] == "Ready"), {})
 
     @property
     def target(self) -> Footprint | None:
@@ -112,9 +113,18 @@ class NodeState:
                 waiting = container.get("state", {}).get("waiting", {})
                 if waiting.get("reason") in _HOPELESS and not is_deleting(pod):
                     ended = container.get("lastState", {}).get("terminated", {}).get("message", "")
-                    detail = " ".join(f"{waiting.get('message', '')} {ended[-400:]}".split())
+                    detail = _without_image(f"{waiting.get('message', '')} {ended[-400:]}", container)
                     return f"pod {pod['metadata']['name']} is in {waiting['reason']} ({detail}); {advice_for(pod)}"
         return ""
+
+
+def _without_image(message: str, container: Object) -> str:
+    """An image may be a Pulumi secret, and a status ends up in Pulumi's state. Pull errors repeat it inside URLs."""
+    repository = re.split(r"[:@][^/]*$", container.get("image", ""))[0]
+    parts = [repository] if "/" not in repository else repository.split("/", 1)
+    return " ".join(
+        "<image>" if repository and any(part in word for part in parts) else word for word in message.split()
+    )
 
 
 def daemon_set_of(pod: Object) -> str:

@@ -43,7 +43,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
 
     progress = SETTLED
     if pool.deleting:
-        phase, progress = "Deleting", f"releasing {len(members)} nodes"
+        phase = "Deleting"  # and settled, or an update that meets it would wait for nothing
     elif errors:
         phase = "Failed"
     elif pool.awaited:
@@ -51,7 +51,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     elif counts["progressing"] and not pool.mismatch:
         phase, progress = "Progressing", f"{counts['ready']} of {len(members)} nodes ready; {_moving(members)}"
     else:
-        phase = "Waiting" if counts["waiting"] or pool.mismatch else "Ready"
+        phase = "Waiting" if counts["waiting"] or pool.mismatch else "Degraded" if counts["failed"] else "Ready"
     gpus = sum(state.status.get("gpus", 0) for state, verdict in members if verdict.state == "ready")
     return Summary(phase, progress, counts, gpus, _bounded(errors), _bounded(warnings))
 
@@ -68,7 +68,7 @@ def report(obj: Object, summary: Summary, pool: Pool | None, now: float, *, anno
     phase = "Deleting" if is_deleting(obj) else summary.phase
     notes = [*summary.errors, *summary.warnings]
     message = notes[0] if notes and summary.progress == SETTLED else summary.progress
-    ready = _READY_STATUS.get(phase, "Unknown")
+    ready = str(summary.counts["ready"] > 0) if phase == "Degraded" else _READY_STATUS.get(phase, "Unknown")
     by_state = {state: summary.counts[state] for state in ("ready", "progressing", "waiting", "failed")}
     status = {
         "observedGeneration": generation,

@@ -108,7 +108,8 @@ class Informer:
                     raise
 
     def _list(self) -> None:
-        objects, version = {}, 0
+        objects: dict[str, Object] = {}
+        version = 0
         for page in self._api.pages(self.kind, self._namespace, **self._selectors):
             version = _version_of(page)
             objects |= {self._key(item): self._slim(item) for item in page["items"]}
@@ -128,10 +129,8 @@ class Informer:
                 return
             with self._lock:
                 self._version = _version_of(obj)
-                if event == "DELETED":
-                    changed = self._forget(obj)
-                else:
-                    changed = event != "BOOKMARK" and self._store(obj)
+                take_in = self._forget if event == "DELETED" else self._store
+                changed = event != "BOOKMARK" and take_in(obj)
                 self._lock.notify_all()
             if changed:
                 self._on_change()

@@ -27,9 +27,9 @@ def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str]
     if labels.get(names.PART_OF_LABEL) == names.PART_OF and labels.get(names.COMPONENT_LABEL) in _SIMULATED:
         own = {"LAB_HOST_ROOT": str(host_root), "LAB_IMAGE": container["image"]}
         return [sys.executable, "-m", _SIMULATED[labels[names.COMPONENT_LABEL]]], inherited | env | own
-    program, *arguments = [*container.get("command", [""]), *container.get("args", ())]
-    if program != "gpu-fabric":
+    if container.get("command", [""])[0] != "gpu-fabric":
         return None
+    arguments: list[str] = container["command"][1:] + container.get("args", [])
     arguments = [re.sub(r"\$\((\w+)\)", lambda found: env.get(found[1], found[0]), each) for each in arguments]
     if arguments[:1] == ["agent"]:
         # The default is this machine's own /sys. Whatever the manifest says, an agent gets the simulated tree.

@@ -120,7 +120,7 @@ class ControlPlane:
         self.write_kubeconfig(self.kubeconfig, token)
 
     def _run(self, name: str, *flags: str) -> None:
-        command = [programs.program(name), *flags]
+        command = [str(programs.program(name)), *flags]
         self._running[name] = self.processes.start(command, self.folder / f"{name}.log", cwd=self.folder)
 
     def _wait(self, what: str, path: str) -> None:

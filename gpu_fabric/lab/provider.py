@@ -79,7 +79,7 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _download() -> bool:
-    command = [programs.program("pulumi"), "plugin", "install", "resource", "kubernetes", sdk_version()]
+    command = [str(programs.program("pulumi")), "plugin", "install", "resource", "kubernetes", sdk_version()]
     environment = {"PULUMI_HOME": str(programs.cache_dir() / "pulumi-home"), "PULUMI_SKIP_UPDATE_CHECK": "true"}
     say(f"Downloading Pulumi's Kubernetes provider {sdk_version()} (once)")
     try:
@@ -101,8 +101,8 @@ def _go() -> Path:
 
 def _build() -> None:
     say(
-        f"Building the provider {_BUILT_VERSION} from its Go module. This takes about 8 minutes on two cores and 6 GB of "
-        f"disk while it runs. It is done once for each user, and resumes if interrupted."
+        f"Building the provider {_BUILT_VERSION} from its Go module. This takes about 8 minutes on two cores and "
+        f"6 GB of disk while it runs. It is done once for each user, and resumes if interrupted."
     )
     work = programs.cache_dir() / "provider-build"
     shutil.copytree(Path(__file__).with_name("provider_source"), work / "source", dirs_exist_ok=True)

@@ -1,6 +1,6 @@
 """What the controller and the agents may do: RBAC, and the admission policy that confines an agent to its node."""
 
-from gpu_fabric.manifests.common import Object, admission_policy, grant, rule, service_account
+from gpu_fabric.manifests.common import Object, admission_policy, grant, rule, scc_rule, service_account
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
 
@@ -58,7 +58,7 @@ def _confinement(namespace: str) -> Object:
             },
             {
                 "expression": f"request.resource.resource != 'nodes' || ({node_unchanged})",
-                "message": "a gpu-fabric agent may change only its own resources in its Node's capacity and allocatable",
+                "message": "a gpu-fabric agent may change only our resources in its Node's capacity and allocatable",
                 "reason": "Forbidden",
             },
         ],
@@ -84,6 +84,7 @@ def agent_access(installation: Installation) -> dict[str, Object]:
         rule(names.GROUP, ["gpunodes"], _READ),
         rule(names.GROUP, ["gpunodes/status"], "update"),
         rule("", ["nodes/status"], "patch"),
+        scc_rule("privileged"),
     ]
     policy = admission_policy(names.AGENT, "agent", _confinement(installation.namespace))
     return _account(names.AGENT, "agent", installation.namespace, rules) | _named(
@@ -102,6 +103,7 @@ def controller_access(installation: Installation) -> dict[str, Object]:
         rule("resource.k8s.io", ["resourceslices"], "list delete"),
         rule("nvidia.com", ["clusterpolicies", "nvidiadrivers"], f"{_READ} patch"),
         rule("nvidia.com", ["gpuclusters"], _READ),
+        scc_rule("nonroot-v2"),
     ]
     if installation.kubevirt.manage:
         cluster_rules.append(rule("kubevirt.io", ["kubevirts"], f"{_READ} patch"))

@@ -65,6 +65,11 @@ def rule(group: str, resources: list[str], verbs: str, resource_names: list[str]
     return {"apiGroups": [group], "resources": resources, "verbs": verbs.split(), **named}
 
 
+def scc_rule(name: str) -> Object:
+    """Admits a pod on OpenShift, and means nothing elsewhere."""
+    return rule("security.openshift.io", ["securitycontextconstraints"], "use", [name])
+
+
 def service_account(name: str, component: str, namespace: str) -> Object:
     return kube_object("v1", "ServiceAccount", name, component, namespace)
 

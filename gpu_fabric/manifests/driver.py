@@ -15,7 +15,7 @@ _PROBE_PERIOD_SECONDS = 5
 # The agent judges a slow driver. A kubelet that gave up first would start the build all over again.
 _PROBE_PATIENCE_SECONDS = 86_400
 # OpenShift admits a privileged pod only with this. Elsewhere it grants nothing.
-_ON_OPENSHIFT = common.rule("security.openshift.io", ["securitycontextconstraints"], "use", ["privileged"])
+_ON_OPENSHIFT = common.scc_rule("privileged")
 _CREATED = {"type": "DirectoryOrCreate"}
 _FROM_HOST = {"mountPropagation": "HostToContainer"}
 _FIRMWARE_PATH = "/sys/module/firmware_class/parameters/path"

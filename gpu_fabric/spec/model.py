@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 from pydantic.alias_generators import to_camel
@@ -70,7 +70,7 @@ class Model(BaseModel):
 
     def part(self, model: type[_M]) -> _M:
         """Just the keys of a base class."""
-        return model.model_construct(**{name: getattr(self, name) for name in model.model_fields})
+        return cast(_M, model.model_construct(**{name: getattr(self, name) for name in model.model_fields}))
 
     def to_data(self) -> dict[str, Any]:
         """Plain camelCase data that `parse` turns back into an equal model."""

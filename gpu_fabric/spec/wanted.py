@@ -72,8 +72,8 @@ class PoolStatus(Model):
     """The generation that this status describes."""
     progress: Message
     """`Settled` once nothing more will happen by itself, whether that ended well or badly."""
-    phase: Literal["Ready", "Progressing", "Waiting", "Failed", "Deleting"]
-    """The state in one word."""
+    phase: Literal["Ready", "Progressing", "Waiting", "Degraded", "Failed", "Deleting"]
+    """The state in one word. `Degraded` has failed nodes, but no more than `maxFailed`."""
     nodes: NodeCounts
     """The pool's nodes, by state."""
     gpus: int

@@ -8,8 +8,11 @@ from unittest import mock
 import pytest
 from pulumi import automation
 
+from gpu_fabric import pci
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab import pulumi_cli
+from gpu_fabric.lab.console import LabError
+from gpu_fabric.lab.processes import wait_for
 
 IMAGE = "registry.example.com/gpu-fabric:0.1.0"
 CLUSTER_PROGRAM = "from pulumi_gpu_fabric import stack\n\nstack.run()\n"
@@ -88,3 +91,35 @@ def node_status(lab, name):
     gpu_node = lab.api.get(kinds.GPU_NODE, name) or {"metadata": {"generation": 0}}
     status = gpu_node.get("status", {})
     return status if status.get("observedGeneration") == gpu_node["metadata"]["generation"] else {}
+
+
+def on_vfio(lab, name):
+    """The addresses that the simulated kernel has on a vfio driver."""
+    return sorted(address for address, driver in lab.nodes[name].host.drivers().items() if pci.is_vfio(driver))
+
+
+def settled(lab, name, **counts):
+    """Waits until the pool has settled with these node counts, and returns its status."""
+
+    def done():
+        obj = lab.api.get(kinds.GPU_POOL, name) or {}
+        status = obj.get("status", {})
+        current = status.get("progress") == "Settled" and status["observedGeneration"] == obj["metadata"]["generation"]
+        return status if current and counts.items() <= status["nodes"].items() else None
+
+    try:
+        return wait_for(done, f"pool {name} to settle with {counts}")
+    except LabError as error:
+        pytest.fail(f"{error}: {pool_status(lab, name)}")
+
+
+def our_marks(lab, name):
+    """The labels, annotations, taints and resources of ours that a Node has."""
+    node = lab.api.get(kinds.NODE, name)
+    keys = [
+        *node["metadata"]["labels"],
+        *node["metadata"].get("annotations", ()),
+        *(taint["key"] for taint in node["spec"].get("taints", ())),
+        *(key for key, count in node["status"]["allocatable"].items() if count != "0"),
+    ]
+    return sorted(key for key in keys if key.startswith(("gpu-fabric.io/", "nvidia.com/gpu.deploy.operands")))

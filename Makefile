@@ -1,0 +1,43 @@
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+WORKERS ?= 2
+
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: demo test quick lint format generated install
+
+demo: $(INSTALLED) ## The whole life of a stack, against a real control plane and simulated GPU nodes
+	$(BIN)/gpu-fabric demo
+
+test: $(INSTALLED) ## Every test
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+quick: $(INSTALLED) ## The tests that need no control plane, emulator or kubelet
+	$(BIN)/pytest --numprocesses $(WORKERS) -q -m "not slow" $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+generated: $(INSTALLED) ## Write the files that are generated from gpu_fabric.spec
+	$(BIN)/python -m tools.generate
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml uv.lock | $(UV)
+	$(UV) sync --frozen --python $(PYTHON)
+	@touch $@
+
+# Debian's Python comes without ensurepip, so there uv is fetched by a script that needs only the standard library.
+$(UV):
+	$(PYTHON) tools/get_uv.py $@
+
+-include image.mk

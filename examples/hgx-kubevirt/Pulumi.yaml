@@ -1,0 +1,3 @@
+name: hgx-kubevirt
+description: HGX nodes whose GPUs KubeVirt VMs get in NVLinked partitions of 1, 2, 4 or 8.
+runtime: python

@@ -1,0 +1,185 @@
+"""A cluster in memory for the planner: it applies writes as the API server would, and plays kubelets and agents."""
+
+import copy
+import itertools
+
+from gpu_fabric.controller.plan import Planner
+from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.kube import clock
+from gpu_fabric.manifests.cluster import render
+from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.spec import ClusterSpec, names
+
+_FIELD_BY_KIND = {
+    "GpuPool": "pools",
+    "FabricManagerPolicy": "policies",
+    "DraDriver": "dra_drivers",
+    "GpuNode": "gpu_nodes",
+    "Node": "nodes",
+    "Pod": "pods",
+    "DaemonSet": "daemon_sets",
+    "ConfigMap": "installations",
+    "ClusterPolicy": "cluster_policies",
+    "GPUCluster": "gpu_clusters",
+}
+_ANSWER = {"Serve": "Ready", "Observe": "Idle", "Drain": "Idle", "Release": "Released"}
+
+
+def merged(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        result.pop(key, None) if value is None else result.update({key: merged(result.get(key), value)})
+    return result
+
+
+class World:
+    def __init__(self, *nodes):
+        self.now = 1_800_000_000.0
+        self.objects = {kind: {} for kind in _FIELD_BY_KIND}
+        self.planner = Planner(pod_deadline_seconds=60)
+        self.writes, self.events = [], []
+        self.vms, self.foreign_pods = {}, {}
+        self.fails = lambda node, pool: False
+        self.silent = set()
+        self.intents = {}
+        self._serial = itertools.count(1)
+        for name in nodes:
+            self.add_node(name)
+
+    def add_node(self, name, **labels):
+        metadata = {"name": name, "labels": {"pool": "a", **labels}}
+        status = {"nodeInfo": {"bootID": "boot"}, "allocatable": {}}
+        self.put({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {}, "status": status})
+        self.set_ready(name, True)
+
+    def set_ready(self, name, ready):
+        condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": clock.stamp(self.now)}
+        self.objects["Node"][name]["status"]["conditions"] = [condition]
+
+    def declare(self, *pools, image="image:1", only=None):
+        """As `pulumi up` creates and updates; `only` limits it to some kinds."""
+        pools = [{"name": "a", "nodeSelector": {"pool": "a"}} | pool for pool in pools]
+        self.now += 1
+        for obj in render(ClusterSpec.parse({"image": image, "pools": pools})):
+            if obj["kind"] in (only or _FIELD_BY_KIND):
+                before = self.objects[obj["kind"]].get(obj["metadata"]["name"], {"metadata": {}})
+                self.put(before | obj | {"metadata": before["metadata"] | obj["metadata"]})
+        return self
+
+    def put(self, obj):
+        store, metadata = self.objects[obj["kind"]], obj["metadata"]
+        before = store.get(metadata["name"])
+        if before is None:
+            metadata |= {"uid": str(next(self._serial)), "generation": 1, "creationTimestamp": clock.stamp(self.now)}
+        elif before.get("spec") != obj.get("spec"):
+            metadata["generation"] += 1
+        metadata["resourceVersion"] = str(next(self._serial))
+        store[metadata["name"]] = obj
+        if "deletionTimestamp" in metadata and not metadata.get("finalizers"):
+            del store[metadata["name"]]
+
+    def delete(self, kind, name):
+        self.put(merged(self.objects[kind][name], {"metadata": {"deletionTimestamp": "now"}}))
+
+    def step(self):
+        """One pass of the controller, then one of everyone else. Returns whether anything changed."""
+        before = copy.deepcopy(self.objects)
+        watched = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(before).items()}
+        snapshot = Snapshot(self.now, **watched, every_pod_on=lambda node: self.foreign_pods.get(node, []))
+        plan = self.planner.plan(snapshot, {})
+        for write in itertools.chain.from_iterable([*plan.shared, *plan.nodes, *plan.reports]):
+            self._apply(write)
+        for name in self.objects["Node"]:
+            if self.objects["Node"][name]["status"]["conditions"][0]["status"] == "True":
+                self._run_agent(name)
+                self._run_daemon_sets(name)
+        return self.objects != before
+
+    def settle(self, invariant=lambda: None):
+        for _ in range(400):
+            changed = self.step()
+            invariant()
+            if not changed:
+                return self
+        raise AssertionError(f"the controller does not come to rest: {self.writes[-6:]}")
+
+    def status(self, pool="a"):
+        return self.objects["GpuPool"][pool]["status"]
+
+    def labels(self, node):
+        return self.objects["Node"][node]["metadata"]["labels"]
+
+    def taints(self, node):
+        return [taint["key"] for taint in self.objects["Node"][node]["spec"].get("taints", ())]
+
+    def spec(self, node):
+        return self.objects["GpuNode"][node]["spec"]
+
+    def pods(self, node, *components):
+        on_node = [pod for pod in self.objects["Pod"].values() if pod["spec"]["nodeName"] == node]
+        return [pod for pod in on_node if pod["metadata"]["labels"][names.COMPONENT_LABEL] in components]
+
+    def unavailable(self):
+        """Nodes that offer nothing, judged from what their agents say and not from the controller's bookkeeping."""
+        return [
+            name
+            for name, obj in self.objects["GpuNode"].items()
+            if obj.get("status", {}).get("phase") != "Ready" or not self.pods(name, "agent")
+        ]
+
+    def _apply(self, write):
+        if write.kind.name == "Event":
+            self.events.append(write.body["message"])
+            return
+        self.writes.append(write)
+        store = self.objects[write.kind.name]
+        if write.verb == "delete":
+            del store[write.name]
+        elif write.verb == "create":
+            self.put(copy.deepcopy(write.body))
+        elif write.name in store:
+            changes = {"status": {"status": write.body.get("status")}, "replace": write.body}.get(write.verb)
+            self.put(copy.deepcopy(store[write.name] | changes if changes else merged(store[write.name], write.body)))
+
+    def _run_daemon_sets(self, node):
+        for name, daemon_set in self.objects["DaemonSet"].items():
+            template, key = daemon_set["spec"]["template"], f"{name}-{node}"
+            if not template["spec"]["nodeSelector"].items() <= self.labels(node).items():
+                self.objects["Pod"].pop(key, None)
+            elif key not in self.objects["Pod"]:
+                metadata = copy.deepcopy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"}
+                status = {"conditions": [{"type": "Ready", "status": "True"}]}
+                self.put(
+                    {
+                        "apiVersion": "v1",
+                        "kind": "Pod",
+                        "metadata": metadata,
+                        "spec": {"nodeName": node},
+                        "status": status,
+                    }
+                )
+
+    def _run_agent(self, node):
+        obj, agents = self.objects["GpuNode"].get(node), self.pods(node, "agent")
+        if obj is None or not agents or node in self.silent:
+            return
+        intent, vms = obj["spec"]["intent"], self.vms.get(node, [])
+        history = self.intents.setdefault(node, [])
+        history += [intent] if history[-1:] != [intent] else []
+        phase, reason = _ANSWER[intent], "Fine"
+        if intent != "Serve" and vms:
+            phase, reason = "Blocked", "WorkloadsRunning"
+        elif intent == "Serve" and self.fails(node, obj["spec"]["pool"]):
+            phase, reason = "Failed", "NoIommu"
+        obj["status"] = {
+            "observedGeneration": obj["metadata"]["generation"],
+            "bootId": self.objects["Node"][node]["status"]["nodeInfo"]["bootID"],
+            "agentRevision": revision_of(agents[0]),
+            "phase": phase,
+            "reason": reason,
+            "message": ", ".join(vms),
+            "gpus": 8,
+            "workloads": list(vms),
+        }

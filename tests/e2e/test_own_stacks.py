@@ -1,0 +1,75 @@
+"""`gpu-fabric lab up`, then plain Pulumi: the README's session, its program, and every example."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpu_fabric.lab import programs, pulumi_cli
+from tests.e2e import readme
+
+pytestmark = pytest.mark.lab
+
+EXAMPLES = sorted(path.parent.name for path in readme.ROOT.glob("examples/*/__main__.py"))
+
+
+class Shell:
+    def __init__(self, checkout, cache):
+        self.checkout = checkout
+        self.environment = os.environ | {"GPU_FABRIC_CACHE": str(cache), "PULUMI_SKIP_CONFIRMATIONS": "true"}
+        self.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def run(self, script, folder="."):
+        done = subprocess.run(
+            ["bash", "-euc", script],
+            cwd=self.checkout / folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr
+        return done.stdout
+
+    def in_lab(self, script, folder="."):
+        return self.run(f'eval "$(gpu-fabric lab up)"\n{script}', folder)
+
+
+@pytest.fixture(scope="module")
+def shell(tmp_path_factory):
+    """With a cache of its own, so that a lab which the developer has up is left alone."""
+    pulumi_cli.install()
+    cache, checkout = tmp_path_factory.mktemp("cache"), readme.copy_checkout(tmp_path_factory.mktemp("checkout"))
+    for folder in filter(Path.is_dir, programs.cache_dir().iterdir()):
+        (cache / folder.name).symlink_to(folder)
+    (checkout / ".venv").symlink_to(sys.prefix)
+    started = Shell(checkout, cache)
+    yield started
+    started.run("gpu-fabric lab down")
+
+
+def test_the_readmes_session_runs_and_changes_no_file(shell):
+    (session,) = readme.blocks("sh")[1:]
+    output = shell.run(f"{session}\n! gpu-fabric status 2>/dev/null")
+    assert all(expected in output for expected in ("hgx-1", "hgx-2", "workstation-1", "Ready"))
+    lab_stack = "stacks/Pulumi.lab.yaml"
+    assert (shell.checkout / lab_stack).read_text() == (readme.ROOT / lab_stack).read_text()
+
+
+def test_the_readmes_program_takes_both_kinds_of_board_to_ready(shell):
+    assert readme.blocks("python") == [(readme.ROOT / "examples/hgx-kubevirt/__main__.py").read_text()]
+    shell.in_lab("pulumi stack init lab && pulumi up", "examples/hgx-kubevirt")
+    status = json.loads(shell.in_lab("kubectl get gpupool hgx -o jsonpath={.status}"))
+    assert (status["phase"], status["nodes"]["ready"], status["gpus"]) == ("Ready", 2, 16)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_every_example_previews(shell, example):
+    folder = f"examples/{example}"
+    project = (shell.checkout / folder / "Pulumi.yaml").read_text()
+    platform = "--config platform=organization/hgx-kubevirt/lab" if "platform:" in project else ""
+    output = shell.in_lab(f"pulumi stack init preview && pulumi preview {platform}", folder)
+    assert "gpu-fabric:index:" in output

@@ -1,0 +1,85 @@
+import queue
+import threading
+
+import pytest
+
+from gpu_fabric.kube import kinds
+from gpu_fabric.kube.api import ApiError
+from gpu_fabric.kube.informer import Informer
+from gpu_fabric.lab.processes import wait_for
+
+
+def node(name, version, **fields):
+    return {"metadata": {"name": name, "uid": name, "resourceVersion": str(version)}, **fields}
+
+
+class ScriptedApi:
+    def __init__(self):
+        self.listed, self.version, self.lists = [], 1, 0
+        self.stream = queue.Queue()
+        self.watched_from = []
+
+    def pages(self, *_, **__):
+        self.lists += 1
+        if isinstance(self.listed, ApiError):
+            raise self.listed
+        yield {"metadata": {"resourceVersion": str(self.version)}, "items": self.listed}
+
+    def watch(self, _kind, version, *_, **__):
+        self.watched_from.append(version)
+        while (event := self.stream.get()) is not None:
+            if isinstance(event, ApiError):
+                raise event
+            yield event
+
+
+@pytest.fixture
+def api():
+    return ScriptedApi()
+
+
+@pytest.fixture
+def changes():
+    return threading.Semaphore(0)
+
+
+@pytest.fixture
+def informer(api, changes):
+    api.listed = [node("a", 1)]
+    started = Informer(api, kinds.NODE, changes.release, trim=lambda obj: obj | {"heartbeat": None}).start()
+    assert changes.acquire(timeout=30)
+    yield started
+    started.stop()
+    api.stream.put(None)
+
+
+@pytest.mark.parametrize("code", [410, 0])
+def test_after_an_expired_or_broken_watch_it_sees_what_it_missed(api, informer, code):
+    api.listed, api.version = [node("b", 8)], 9
+    api.stream.put(ApiError(code, "gone"))
+    wait_for(lambda: api.watched_from == ["1", "9"], "a new watch")
+    assert (list(informer.objects()), informer.current) == (["b"], True)
+
+
+def test_a_watch_that_ends_resumes_from_its_bookmark_and_a_heartbeat_wakes_nobody(api, informer, changes):
+    for event in (("MODIFIED", node("a", 2, heartbeat=1)), ("BOOKMARK", {"metadata": {"resourceVersion": "7"}}), None):
+        api.stream.put(event)
+    wait_for(lambda: api.watched_from == ["1", "7"], "a new watch")
+    assert (api.lists, changes.acquire(blocking=False)) == (1, False)
+    assert informer.objects()["a"]["metadata"]["resourceVersion"] == "2"
+
+
+def test_a_late_event_does_not_undo_our_own_write(api, informer, changes):
+    informer.remember(node("a", 5, spec="ours"))
+    for event in (("MODIFIED", node("a", 3, spec="older")), ("DELETED", node("a", 4)), ("ADDED", node("b", 6))):
+        api.stream.put(event)
+    assert changes.acquire(timeout=30)
+    assert informer.objects()["a"]["spec"] == "ours"
+
+
+def test_a_kind_that_is_not_installed_is_empty_only_if_it_is_optional(api):
+    api.listed = ApiError(404, "no such kind")
+    optional, required = (Informer(api, kinds.KUBEVIRT, lambda: None, optional=each).start() for each in (True, False))
+    wait_for(lambda: optional.current and api.lists > 2, "both to have asked")
+    optional.stop(), required.stop()
+    assert not required.current
