@@ -1,8 +1,8 @@
-"""A program that `Host` starts by exec. It forks one child for each sysfs read or write that may block.
+"""A program that `Host` starts by exec. It forks the children that make the sysfs reads and writes which may block.
 
-Forking is safe here, as it is not in a caller with threads, and much cheaper than starting Python for every write.
-A request arrives on standard input: `r`, or `w` and the text, with three descriptors: the file, a locked marker,
-and a pipe for the answer. The answer is one byte of errno, then what was read.
+Forking is safe here, as it is not in a caller with threads, and much cheaper than starting Python for every child.
+Each socket that arrives on standard input gets a child. A request on that socket is `r`, or `w` and the text, with two
+descriptors: the file and a locked marker. The answer is one byte of errno, then what was read.
 """
 
 # The modules beneath `os`, `signal` and `socket`, which take longer to import than the interpreter takes to start.
@@ -14,38 +14,46 @@ import sys
 _INT_SIZE = 4
 
 
-def _serve(request: bytes, target: int, _marker: int, answer: int) -> None:
-    result = b"\0"
-    try:
-        if request == b"r":
-            result += posix.read(target, 4096)
-        else:
-            posix.write(target, request[1:])
-    except OSError as error:
-        result = bytes([error.errno or 255])
-    posix.write(answer, result)
+def _receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
+    request, rights, _, _ = channel.recvmsg(8192, _socket.CMSG_SPACE(2 * _INT_SIZE))
+    packed = rights[0][2] if rights else b""
+    return request, [int.from_bytes(packed[n : n + _INT_SIZE], sys.byteorder) for n in range(0, len(packed), _INT_SIZE)]
+
+
+def _serve(channel: _socket.socket) -> None:
+    while True:
+        request, descriptors = _receive(channel)
+        if not request:
+            return
+        target, marker = descriptors
+        answer = b"\0"
+        try:
+            if request == b"r":
+                answer += posix.read(target, 4096)
+            else:
+                posix.write(target, request[1:])
+        except OSError as error:
+            answer = bytes([error.errno or 255])
+        posix.close(target)
+        posix.close(marker)
+        channel.send(answer)
 
 
 def _main() -> None:
+    posix.chdir("/")
+    posix.closerange(3, 1 << 16)  # whatever a library of the caller left inheritable
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     channel = _socket.socket(fileno=0)
-    while True:
-        request, rights, _, _ = channel.recvmsg(8192, _socket.CMSG_SPACE(3 * _INT_SIZE))
-        if not request:
-            posix._exit(0)
-        packed = rights[0][2]
-        descriptors = [
-            int.from_bytes(packed[start : start + _INT_SIZE], sys.byteorder)
-            for start in range(0, len(packed), _INT_SIZE)
-        ]
-        if posix.fork() == 0:
-            try:
+    try:
+        while descriptors := _receive(channel)[1]:
+            if posix.fork() == 0:
                 channel.close()
-                _serve(request, *descriptors)
-            finally:
-                posix._exit(0)
-        for descriptor in descriptors:
-            posix.close(descriptor)
+                _serve(_socket.socket(fileno=descriptors[0]))
+                break
+            posix.close(descriptors[0])
+        posix.wait()  # for all of them, so that none is left to a PID 1 that may not reap it
+    finally:
+        posix._exit(0)
 
 
 if __name__ == "__main__":

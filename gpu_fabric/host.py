@@ -1,18 +1,21 @@
 """The one seam between our code and a machine: its files, its sysfs writes and its programs."""
 
+# `socket`, `subprocess` and `shutil` would add a tenth to the start of every command, which mostly needs none of them.
+import _socket
 import contextlib
 import errno
 import fcntl
 import os
-import select
-import shutil
-import socket
-import subprocess
+import struct
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 __all__ = ["BlockedError", "Host", "HostError"]
 
@@ -34,7 +37,8 @@ class Host:
     def __init__(self, root: Path | str = "/") -> None:
         self.root = Path(root).absolute()
         self._prefix = str(self.root).rstrip("/") + "/"
-        self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._worker: _socket.socket | None = None
+        self._idle_children: list[_socket.socket] = []
         self._worker_lock = threading.Lock()
 
     def path(self, relative: str) -> Path:
@@ -43,10 +47,16 @@ class Host:
     def read(self, relative: str) -> str | None:
         """A file's text without the space around it, or None if it cannot be read."""
         try:
-            with open(self._prefix + relative, "rb", buffering=0) as file:
-                return file.read().decode(errors="replace").strip()
+            descriptor = os.open(self._prefix + relative, os.O_RDONLY)
+            try:
+                data = b""
+                while chunk := os.read(descriptor, 65536):
+                    data += chunk
+            finally:
+                os.close(descriptor)
         except OSError:
             return None
+        return data.decode(errors="replace").strip()
 
     def link(self, relative: str) -> str | None:
         """The last part of a symbolic link's target, or None if there is no link."""
@@ -117,19 +127,20 @@ class Host:
         self._worker_channel()
 
     def stop_worker(self) -> None:
-        """End that process. Blocked children live on."""
+        """Let that process and its children end. One that is blocked lives on."""
         with self._worker_lock:
-            worker, self._worker = self._worker, None
-        if worker:
-            process, channel = worker
-            channel.close()
-            process.wait()
+            for channel in filter(None, (*self._idle_children, self._worker)):
+                channel.close()
+            self._worker, self._idle_children = None, []
 
-    def run(self, argv: Sequence[str], *, root: str = "/", timeout: float = 60) -> subprocess.CompletedProcess[str]:
+    def run(self, argv: Sequence[str], *, root: str = "/", timeout: float = 60) -> "CompletedProcess[str]":
         """Run one of the host's programs, chrooted to `root` under the host root.
 
         A program that cannot be found or started gives status 127, as in a shell. Raises HostError after `timeout`.
         """
+        import shutil
+        import subprocess
+
         jail = self.path(root)
         command = list(argv)
         if jail != Path("/"):
@@ -155,46 +166,70 @@ class Host:
             ) from None
         return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 
-    def _worker_channel(self) -> socket.socket:
+    def run_helper(self, script: Path, arguments: Sequence[str], *, timeout: float) -> "CompletedProcess[str]":
+        """Run a script of ours in a bare Python, outside the host's root. Otherwise as `run`."""
+        return Host("/").run([sys.executable, "-I", "-S", str(script), *arguments], timeout=timeout)
+
+    def _worker_channel(self) -> _socket.socket:
         with self._worker_lock:
-            if self._worker and self._worker[0].poll() is not None:
-                self._worker[1].close()
-                self._worker = None
             if not self._worker:
-                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                with theirs:
-                    # Its own session and no shared output: a blocked child must miss Ctrl-C, and hold no pipe open.
-                    process = subprocess.Popen(
-                        [sys.executable, "-I", "-S", str(_WORKER)],
-                        stdin=theirs.fileno(),
-                        stdout=subprocess.DEVNULL,
-                        stderr=subprocess.DEVNULL,
-                        cwd="/",
-                        start_new_session=True,
-                    )
-                self._worker = process, ours
-            return self._worker[1]
+                ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+                # Its own session and no shared output: a blocked child must miss Ctrl-C, and hold no pipe open.
+                streams: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
+                streams += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+                argv = [sys.executable, "-I", "-S", str(_WORKER)]
+                with contextlib.closing(theirs):
+                    pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setsid=True)
+                threading.Thread(target=_reap, args=[pid], name="gpu-fabric-reaper", daemon=True).start()
+                self._worker = ours
+            return self._worker
+
+    def _take_child(self) -> _socket.socket:
+        with self._worker_lock:
+            if self._idle_children:
+                return self._idle_children.pop()
+        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        with contextlib.closing(theirs):
+            try:
+                _send(self._worker_channel(), b"+", theirs.fileno())
+            except ConnectionError:  # the worker was killed, and an undo may depend on this write
+                self.stop_worker()
+                _send(self._worker_channel(), b"+", theirs.fileno())
+        return ours
 
     def _in_child(self, relative: str, flags: int, request: bytes, marker: Path, timeout: float) -> bytes:
-        with contextlib.ExitStack() as kept:
-            lock = kept.enter_context(open(marker, "ab", buffering=0))
-            answers, answer_end = os.pipe()
-            kept.callback(os.close, answers)
+        with contextlib.ExitStack() as on_failure:
             with contextlib.ExitStack() as sent:
-                sent.callback(os.close, answer_end)
                 target = os.open(self._prefix + relative, flags)
                 sent.callback(os.close, target)
+                lock = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o644)
+                sent.callback(os.close, lock)
+                child = self._take_child()
+                on_failure.callback(child.close)
                 # Locked here and handed over, so there is no moment at which a write is on its way unmarked.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                os.utime(lock.fileno())
-                socket.send_fds(self._worker_channel(), [request], [target, lock.fileno(), answer_end])
-            poller = select.poll()
-            poller.register(answers, select.POLLIN)
-            if not poller.poll(timeout * 1000):
-                raise BlockedError(relative)
-            answer = os.read(answers, 8192)
-            fcntl.flock(lock, fcntl.LOCK_UN)  # the child may not have ended yet
-        code = answer[0] if answer else errno.ECHILD
-        if code:
-            raise OSError(code, os.strerror(code), self._prefix + relative)
+                os.utime(lock)
+                _send(child, request, target, lock)
+            child.settimeout(timeout)
+            try:
+                answer = child.recv(8192)
+            except TimeoutError:
+                raise BlockedError(relative) from None
+            if not answer:
+                raise OSError(errno.ECHILD, "The child process was killed", self._prefix + relative)
+            on_failure.pop_all()
+        with self._worker_lock:
+            self._idle_children.append(child)
+        if answer[0]:
+            raise OSError(answer[0], os.strerror(answer[0]), self._prefix + relative)
         return answer[1:]
+
+
+def _send(channel: _socket.socket, message: bytes, *descriptors: int) -> None:
+    rights = struct.pack(f"{len(descriptors)}i", *descriptors)
+    channel.sendmsg([message], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)], _socket.MSG_NOSIGNAL)
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)

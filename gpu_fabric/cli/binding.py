@@ -1,5 +1,6 @@
 """`bind`, `restore` and `unbind`."""
 
+import gc
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -108,6 +109,7 @@ def _command(name: str, action: Callable[..., Report], option: _Decorator, summa
         allow_boot_display: bool = False,
         **options: bool,
     ) -> None:
+        gc.freeze()  # or the way out scans every imported object, which takes longer than the checks
         if everything == bool(addresses):
             raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
         try:

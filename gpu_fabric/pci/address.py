@@ -4,8 +4,8 @@ import re
 
 __all__ = ["address_key", "normalize_address", "normalize_id"]
 
-_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([01][0-9a-f])\.([0-7])")
-_ID = re.compile(r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})")
+_ADDRESS = r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([01][0-9a-f])\.([0-7])"
+_ID = r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})"
 
 
 def _clean(text: str) -> str:
@@ -17,9 +17,9 @@ def normalize_address(text: str) -> str:
 
     Raises ValueError for anything else.
     """
-    match = _ADDRESS.fullmatch(_clean(text))
+    match = re.fullmatch(_ADDRESS, _clean(text))
     if not match:
-        hint = " That is a vendor and device ID." if _ID.fullmatch(_clean(text)) else ""
+        hint = " That is a vendor and device ID." if re.fullmatch(_ID, _clean(text)) else ""
         raise ValueError(
             f"{text[:60]!r} is not a PCI address.{hint} Give one as `lspci` prints it, such as 0000:3b:00.0 or 3b:00.0."
         )
@@ -29,7 +29,7 @@ def normalize_address(text: str) -> str:
 
 def normalize_id(text: str) -> str:
     """A vendor and device ID in the form `10de:2330`. Raises ValueError for anything else."""
-    match = _ID.fullmatch(_clean(text).removeprefix("[").removesuffix("]"))
+    match = re.fullmatch(_ID, _clean(text).removeprefix("[").removesuffix("]"))
     if not match:
         raise ValueError(f"{text[:60]!r} is not a PCI ID. Give one as `lspci -nn` prints it, such as 10de:2330.")
     return ":".join(match.groups())

@@ -23,7 +23,7 @@ _ANONYMOUS_VFIO = "anon_inode:[vfio-device]"
 # As /proc/PID/comm shows them, cut to 15 characters.
 _FABRIC_MANAGERS = ("nv-fabricmanage", "nvlsm")
 _PERSISTENCE_DAEMON = "nvidia-persiste"
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
+_POD_UID = r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})"
 _SHARED_MAPPING = re.compile(rb"\n0*([0-9a-f]+)-0*([0-9a-f]+) ...s \S+ \S+ \S+ +(.+)")
 
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE = -100, 0x4000, 1
@@ -197,7 +197,7 @@ def _command(host: Host, pid: int) -> str:
 
 
 def _pod_uid(host: Host, pid: int) -> str | None:
-    match = _POD_UID.search(host.read(f"proc/{pid}/cgroup") or "")
+    match = re.search(_POD_UID, host.read(f"proc/{pid}/cgroup") or "")
     return match[1].replace("_", "-") if match else None
 
 

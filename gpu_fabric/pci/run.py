@@ -59,7 +59,10 @@ class Run:
         planned = self._planner.jobs
         if not self._dry_run and any(job.moving for job in planned):
             self._require_write_access(planned)
-            self._host.start_worker()
+            try:
+                self._host.start_worker()
+            except OSError as error:
+                raise HostError(f"Cannot start a child process: {error.strerror}. Check the process limits.") from None
         found = holders(self._host, self._inventory, [address for job in planned for address in job.leaving])
         jobs = []
         for job in planned:

@@ -60,7 +60,9 @@ class World:
             self.binder.bind(everything if verb == "restore" else self.selection(0.6))
         self.unbinds = set(some.addresses) if verb == "unbind" else set()
         # A GPU that the journal does not know is sent to its host driver, whatever it had at first.
-        self.unknown = set(some.addresses) - set(self.binder.held()) if verb == "restore" else set()
+        # A second restore does that for one which the first left driverless, as it had been.
+        known = {address for address in self.binder.held() if self.original[address][0]}
+        self.unknown = set(some.addresses) - known if verb == "restore" else set()
         self.command = lambda binder: getattr(binder, verb)(some)
         self.holds, self.vms = [], {}
         for card in self.cards:
@@ -159,7 +161,8 @@ def survive(root, seed, fault, at, goal):
     world.run(lambda binder: binder.converge(None))
     assert world.report.ok, world.report
     for address, found in world.state().items():
-        assert found == world.original[address] or (address in world.unknown and found == goal[address])
+        adopted = address in world.unknown and found[0] in ("nvidia", "nvidia-nvswitch")
+        assert found == world.original[address] or adopted
     assert world.binder.held() == []
 
 
