@@ -18,24 +18,21 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import tomllib
 
 
-def _through_pip(version: str, target: Path) -> bool:
+def _through_pip(version: str) -> bytes | None:
     """pip knows the user's mirror, proxy and certificates."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", scratch, f"uv=={version}"]
+        flags = ["--no-deps", "--only-binary=:all:", "--dest", scratch]
+        command = [sys.executable, "-m", "pip", "download", *flags, f"uv=={version}"]
         if subprocess.run(command, capture_output=True, check=False).returncode:
-            return False
-        _unpack(next(Path(scratch).glob("*.whl")).read_bytes(), target)
-    return True
+            return None
+        return next(Path(scratch).glob("*.whl")).read_bytes()
 
 
-def _from_lock(wheels: list[dict[str, str]], target: Path) -> None:
+def _from_lock(wheels: list[dict[str, str]]) -> bytes:
     system = "macosx" if sys.platform == "darwin" else "manylinux"
     wheel = next(w for w in wheels if system in w["url"] and platform.machine() in w["url"])
     with urllib.request.urlopen(wheel["url"], timeout=120) as response:
-        data = response.read()
-    if f"sha256:{hashlib.sha256(data).hexdigest()}" != wheel["hash"]:
-        sys.exit("the download of uv does not match uv.lock; try again")
-    _unpack(data, target)
+        return response.read()
 
 
 def _unpack(wheel: bytes, target: Path) -> None:
@@ -52,8 +49,10 @@ def main(target: Path) -> None:
     uv = next(package for package in lock["package"] if package["name"] == "uv")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if not _through_pip(uv["version"], target):
-            _from_lock(uv["wheels"], target)
+        wheel = _through_pip(uv["version"]) or _from_lock(uv["wheels"])
+        if f"sha256:{hashlib.sha256(wheel).hexdigest()}" not in {locked["hash"] for locked in uv["wheels"]}:
+            sys.exit("the download of uv does not match uv.lock; try again, or check your package mirror")
+        _unpack(wheel, target)
     except (OSError, StopIteration) as error:
         sys.exit(f"could not download uv ({error!r}); install it, and run make UV=$(command -v uv)")
 
