@@ -242,7 +242,7 @@ def _stays_stuck_and_untouched(rig, card, action):
         write()
 
     assert rig.binder().scan().functions[card[0]].stuck
-    same(reasons(action(rig.binder(spare_it, timeout=2)).refusals), [(card[0], "Stuck")])
+    same(reasons(action(rig.binder(spare_it, blocked=card[0])).refusals), [(card[0], "Stuck")])
     same(reasons(diagnose(rig.host, rig.state_dir, only(card[0])).refusals), [(card[0], "Stuck")])
 
 
@@ -251,7 +251,7 @@ def holder_that_appears_on_nvidia_after_the_check(rig):
     wanted = only(QUAD[0], GPU)
     with contextlib.ExitStack() as stack:
         hook = _holder_appears_before(rig, stack, lambda path, text: text == QUAD[0], QUAD[0])
-        report = rig.binder(hook, timeout=3).bind(wanted)
+        report = rig.binder(hook, blocked=QUAD[0]).bind(wanted)
         same(reasons(report.refusals), [(QUAD[0], "Stuck")])
         same([move.address for move in report.moves], [GPU])
         same([(rig.driver(a), rig.override(a)) for a in QUAD[1:]], [UNTOUCHED[a] for a in QUAD[1:]])
@@ -279,7 +279,7 @@ def vm_that_starts_at_the_very_write(rig):
     succeeds(rig.binder().bind(only(VGA, GPU)))
     with contextlib.ExitStack() as stack:
         hook = _holder_appears_before(rig, stack, lambda path, text: text == VGA, VGA, expect_unplug=True)
-        same(reasons(rig.binder(hook, timeout=3).restore(only(VGA, GPU)).refusals), [(VGA, "Stuck")])
+        same(reasons(rig.binder(hook, blocked=VGA).restore(only(VGA, GPU)).refusals), [(VGA, "Stuck")])
         same((rig.driver(AUDIO), rig.driver(GPU)), ("vfio-pci", "nvidia"))
         _stays_stuck_and_untouched(rig, [VGA], lambda binder: binder.converge(None))
     eventually(lambda: not rig.binder().scan().functions[VGA].stuck)
@@ -296,8 +296,8 @@ def function_stuck_by_another_tool_hangs_nothing(rig):
             rig.host.write_in_child(f"{DRIVERS}/nvidia/unbind", VGA, marker=marker, timeout=1)
         rig.host.stop_worker()
         assert rig.host.is_blocked(marker)
-        same(rig.binder().scan().functions[VGA].driver, None)
-        same(reasons(rig.binder(timeout=2).bind(only(VGA, BRIDGED)).refusals), [(VGA, "Stuck")])
+        eventually(lambda: rig.binder().scan().functions[VGA].driver is None)
+        same(reasons(rig.binder(blocked=VGA).bind(only(VGA, BRIDGED)).refusals), [(VGA, "Stuck")])
         same((rig.driver(AUDIO), rig.driver(BRIDGED)), ("snd_hda_intel", "vfio-pci"))
     eventually(lambda: not rig.binder().scan().functions[VGA].stuck and not rig.host.is_blocked(marker))
     succeeds(rig.binder().bind(only(VGA)))

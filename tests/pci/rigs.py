@@ -35,22 +35,26 @@ class Killed(BaseException):
     """Stands for SIGKILL: nothing may catch it, and no write follows it."""
 
 
-def intercept(host, hook):
-    """A second handle on `host` that passes each write through `hook(path, text, write)`."""
+def intercept(host, hook, blocked=None):
+    """A second handle on `host` that passes each write through `hook(path, text, write)`.
+
+    Only the function `blocked` keeps the binder's deadline, so that a short one cannot fail others on a busy machine.
+    """
 
     class Intercepted(type(host)):
         def write(self, relative, text):
             hook(relative, text, lambda: super(Intercepted, self).write(relative, text))
 
         def write_in_child(self, relative, text, **options):
+            options |= {} if text == blocked else {"timeout": 120}
             hook(relative, text, lambda: super(Intercepted, self).write_in_child(relative, text, **options))
 
     return Intercepted(host.root)
 
 
 class Rig:
-    def binder(self, hook=None, timeout=30):
-        return Binder(intercept(self.host, hook) if hook else self.host, self.state_dir, timeout=timeout)
+    def binder(self, hook=lambda path, text, write: write(), blocked=None):
+        return Binder(intercept(self.host, hook, blocked), self.state_dir, timeout=2 if blocked else 30)
 
     def driver(self, address):
         return self.host.link(f"{DEVICES}/{address}/driver")

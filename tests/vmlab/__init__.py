@@ -28,7 +28,7 @@ from pathlib import Path
 from tests.vmlab import image
 from tests.vmlab.image import KERNELS, LabError, unpacked
 
-__all__ = ["KERNELS", "Guest", "LabError", "boot", "missing", "require", "run", "unpacked"]
+__all__ = ["KERNELS", "Guest", "LabError", "boot", "missing", "precompile", "require", "run", "unpacked"]
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 # What sits behind one root port: a "device ID/class" for each function. The nth card is on bus n.
@@ -59,6 +59,11 @@ def require():
 
     if reason := missing():
         pytest.skip(reason)
+
+
+def precompile(*modules):
+    """Leave bytecode for these modules and all they import. A guest compiles slowly, and cannot keep the result."""
+    subprocess.run([sys.executable, "-E", "-c", f"import {', '.join(modules)}"], cwd=_REPOSITORY, check=True)
 
 
 class Guest:
@@ -113,7 +118,8 @@ def boot(
     ports:    TCP ports of this machine's loopback to reach at the guest's; the guest has no other network
     """
     vmlinuz, initramfs = image.prepare(kernel)
-    compileall.compile_dir(_REPOSITORY / "gpu_fabric", quiet=2)  # the guest cannot keep what it compiles
+    compileall.compile_dir(_REPOSITORY / "gpu_fabric", quiet=2)
+    precompile("gpu_fabric.cli.inspection")
     arguments = "console=ttyS0 quiet panic=-1 mitigations=off"
     arguments += "" if "intel_iommu=" in append else " intel_iommu=on"
     # thread=single: with a host thread for each CPU, a guest can panic as it patches its own code.
