@@ -4,7 +4,16 @@ import json
 import posixpath
 
 from gpu_fabric.manifests import dra_classes
-from gpu_fabric.manifests.common import Object, admission_policy, daemon_set, field_env, grant, rule, service_account
+from gpu_fabric.manifests.common import (
+    Object,
+    admission_policy,
+    daemon_set,
+    field_env,
+    grant,
+    rule,
+    scc_rule,
+    service_account,
+)
 from gpu_fabric.manifests.dra_classes import COMPONENT
 from gpu_fabric.spec import names, roles
 from gpu_fabric.spec import publishing_versions as versions
@@ -26,6 +35,7 @@ _RULES = [
     rule("resource.k8s.io", ["resourceslices"], "get list watch create update delete"),
     rule("resource.k8s.io", ["resourceclaims"], "get list watch"),
     rule("", ["nodes"], "get"),
+    scc_rule("privileged"),
 ]
 
 

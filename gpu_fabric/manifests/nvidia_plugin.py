@@ -1,6 +1,6 @@
 """NVIDIA's device plugin, for pools whose GPUs go to containers."""
 
-from gpu_fabric.manifests.common import Object, daemon_set
+from gpu_fabric.manifests.common import Object, daemon_set, grant, scc_rule, service_account
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Placement
 from gpu_fabric.spec.pool import PoolSpec
@@ -13,7 +13,19 @@ def daemon_set_name(pool: PoolSpec) -> str:
     return f"gpu-fabric-plugin-{pool.name}"
 
 
-def plugin_daemon_set(pool: PoolSpec, placement: Placement) -> Object:
+def plugin_objects(pool: PoolSpec, placement: Placement) -> dict[str, Object]:
+    """By role. The account exists only so that OpenShift admits the pod's host path."""
+    name, namespace = daemon_set_name(pool), placement.namespace
+    role, binding = grant(name, _COMPONENT, namespace, [scc_rule("privileged")], within=namespace)
+    return {
+        "device-plugin-service-account": service_account(name, _COMPONENT, namespace),
+        "device-plugin-role": role,
+        "device-plugin-role-binding": binding,
+        "device-plugin": _daemon_set(pool, placement),
+    }
+
+
+def _daemon_set(pool: PoolSpec, placement: Placement) -> Object:
     name, settings = daemon_set_name(pool), pool.device_plugin
     container = {
         "name": "device-plugin",
@@ -21,10 +33,15 @@ def plugin_daemon_set(pool: PoolSpec, placement: Placement) -> Object:
         # By default it idles when NVML is missing, and would look healthy while offering nothing.
         "env": [{"name": "FAIL_ON_INIT_ERROR", "value": "true"}],
         "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seLinuxOptions": {"type": "spc_t"},  # or SELinux keeps it from the kubelet's socket
+        },
         "volumeMounts": [{"name": "sockets", "mountPath": _SOCKETS}],
     }
     pod: Object = {
+        "serviceAccountName": name,
         "automountServiceAccountToken": False,
         "containers": [container],
         "volumes": [{"name": "sockets", "hostPath": {"path": _SOCKETS, "type": "Directory"}}],

@@ -27,5 +27,5 @@ def device_plugin_objects(pool: PoolSpec, placement: Placement) -> dict[str, Obj
         return requests.request_policies(pool) if resources.reserved(pool).partitions else {}
     if pool.node_image is not None and pool.node_image.has_host_publishers:
         return {}
-    # It outlives `enabled: false`: nodes keep their pod until the controller hands each one over.
-    return {"device-plugin": nvidia_plugin.plugin_daemon_set(pool, placement)}
+    # They outlive `enabled: false`: nodes keep their pod until the controller hands each one over.
+    return nvidia_plugin.plugin_objects(pool, placement)

@@ -40,6 +40,7 @@ def run():
     """Runs a program, and gives the inputs of each resource by name."""
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
+    loop.set_exception_handler(lambda *_: None)  # a refusal fails many futures, of which the test awaits one
 
     def run(program, *, preview=False):
         recorder = Recorder()

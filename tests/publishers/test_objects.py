@@ -123,7 +123,7 @@ def test_the_standard_device_classes_come_on_request():
 
 def test_nvidias_plugin_takes_its_settings_and_never_overlaps_itself():
     settings = {"version": "0.19.1", "runtimeClassName": "nvidia"}
-    (plugin,) = device_plugin_objects(pool(workload="container", devicePlugin=settings), PLACEMENT).values()
+    plugin = device_plugin_objects(pool(workload="container", devicePlugin=settings), PLACEMENT)["device-plugin"]
     pod = plugin["spec"]["template"]["spec"]
     assert (pod["containers"][0]["image"], pod["runtimeClassName"]) == (
         "nvcr.io/nvidia/k8s-device-plugin:v0.19.1",
@@ -164,3 +164,13 @@ def test_a_change_that_does_not_touch_the_driver_is_no_mismatch():
 )
 def test_a_damaged_annotation_is_a_mismatch(annotations):
     assert "no readable annotation" in dra_mismatch(dra_pool(), {"metadata": {"annotations": annotations}})
+
+
+@pytest.mark.parametrize("make", [dra_objects, device_plugin_objects])
+def test_each_publishers_account_may_use_openshifts_privileged_constraint(make):
+    by_kind = {
+        obj["kind"].removeprefix("Cluster"): obj for obj in make(dra_pool(workload="container"), PLACEMENT).values()
+    }
+    account = by_kind["DaemonSet"]["spec"]["template"]["spec"]["serviceAccountName"]
+    assert by_kind["RoleBinding"]["subjects"][0]["name"] == by_kind["ServiceAccount"]["metadata"]["name"] == account
+    assert ["privileged"] in [rule.get("resourceNames") for rule in by_kind["Role"]["rules"]]

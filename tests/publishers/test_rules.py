@@ -1,10 +1,11 @@
 import itertools
+from pathlib import Path
 
 import pytest
 
 from gpu_fabric.manifests.publishers import publisher_daemon_set_name
 from gpu_fabric.manifests.vm_pool import pool_output
-from gpu_fabric.spec import PoolSpec, SpecError, resources, roles
+from gpu_fabric.spec import PoolSpec, SpecError, load_cluster, resources, roles
 from gpu_fabric.spec.publishing import LAYOUTS
 from tests.publishers.declarations import SHARED, dra_pool, pool
 
@@ -190,3 +191,13 @@ def test_only_one_pool_may_own_the_standard_device_classes():
     owning = {"standardDeviceClasses": True}
     (clash,) = resources.clashes([dra_pool("a", owning), dra_pool("b"), dra_pool("c", owning)])
     assert (clash.pool, clash.other) == ("c", "a")
+
+
+@pytest.mark.parametrize(
+    ("stack", "expected"),
+    [("dra", ["dra"]), ("kata", ["device-plugin"]), ("containers", ["nvidia-device-plugin", "dra"])],
+)
+def test_the_example_stacks_have_their_publishers_and_no_warning(stack, expected):
+    cluster = load_cluster(Path(__file__).parents[2] / f"stacks/Pulumi.{stack}.yaml")
+    assert [roles.publisher(each) for each in cluster.pools] == expected
+    assert list(cluster.warnings()) == []
