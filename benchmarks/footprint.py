@@ -1,0 +1,78 @@
+"""What the shipped image and its idle pods cost, beside a Python that does nothing in the same image.
+
+Usage, from the repository, as root: python -m benchmarks.footprint [--seconds 120]
+
+It needs the packages in .ci/packages/image.txt and kubelet.txt. docs/image.md has the method.
+"""
+
+import argparse
+import re
+import time
+
+from gpu_fabric.kube import kinds
+from tests.image.builder import BASE, IMAGE, built_image
+from tests.image.shipped import POOL, SHARED, running_cluster
+
+_SETTLING_SECONDS = 15
+_TENANT_SIZES = (4, 2, 1, 1)
+_BARE_PYTHON = {"name": "main", "image": IMAGE, "command": ["python3", "-c", "import signal; signal.pause()"]}
+
+
+def _cpu_seconds(cluster, pod) -> float:
+    """The cgroup's count, which includes children that have ended."""
+    return int(cluster.read(cluster.cgroup(pod, "cpuacct") / "cpuacct.usage")) / 1e9
+
+
+def _mib(cluster, pod, field: str) -> float:
+    """A field of /proc/PID/status, summed over the container's processes."""
+    statuses = (cluster.node.run("cat", f"/proc/{pid}/status", check=False).stdout for pid in cluster.processes(pod))
+    return sum(int(kib) for status in statuses for kib in re.findall(rf"{field}:\s+(\d+)", status)) / 1024
+
+
+def _measure(cluster, title: str, seconds: float) -> None:
+    pods = {
+        "agent": cluster.pod("agent"),
+        "controller": cluster.pod("controller"),
+        "bare Python": cluster.node.pod("bare", "kube-system"),
+    }
+    time.sleep(_SETTLING_SECONDS)
+    before = {name: (_cpu_seconds(cluster, pod), time.monotonic()) for name, pod in pods.items()}
+    time.sleep(seconds)
+    for name, pod in pods.items():
+        used, since = before[name]
+        share = (_cpu_seconds(cluster, pod) - used) / (time.monotonic() - since)
+        resident, peak = (_mib(cluster, pod, field) for field in ("VmRSS", "VmHWM"))
+        count = len(cluster.processes(pod))
+        print(f"| {title} | {name} | {count} | {resident:.0f} | {peak:.0f} | {share * 100:.2f} |", flush=True)
+    assert cluster.api.get(kinds.GPU_POOL, POOL)["status"]["phase"] == "Ready"
+
+
+def _start_tenants(cluster) -> None:
+    for index, size in enumerate(_TENANT_SIZES):
+        name = f"tenant-{index}"
+        cluster.node.create_pod(name, {f"gpu-fabric.io/{POOL}-x{size}": size, f"gpu-fabric.io/{POOL}-slots": size})
+        cluster.wait_for(lambda name=name: cluster.node.report(name), f"{name} to start")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=120, help="how long each state is watched")
+    seconds = parser.parse_args().seconds
+    with built_image() as builder:
+        base, image = (builder.layer_bytes(name) / 1e6 for name in (BASE, IMAGE))
+        print(f"Uncompressed: base {base:.1f} MB, image {image:.1f} MB, added {image - base:.1f} MB\n", flush=True)
+        with running_cluster(builder.archive()) as cluster:
+            cluster.node.create_pod("bare", namespace="kube-system", containers=[_BARE_PYTHON])
+            cluster.wait_for(lambda: cluster.node.pod("bare", "kube-system")["status"]["phase"] == "Running", "Python")
+            print("| Node | Container | Processes | Resident, MiB | Peak, MiB | CPU, % of a core |")
+            print("|---|---|---|---|---|---|")
+            cluster.declare()
+            _measure(cluster, "full passthrough", seconds)
+            cluster.declare(fabricManager=SHARED)
+            _measure(cluster, "shared", seconds)
+            _start_tenants(cluster)
+            _measure(cluster, f"shared, {len(_TENANT_SIZES)} tenants", seconds)
+
+
+if __name__ == "__main__":
+    main()

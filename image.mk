@@ -1,0 +1,25 @@
+# make image IMAGE=registry.example.com/gpu-fabric:0.1.0. docs/image.md describes the variables.
+# The recipe reads them from its environment, so that the shell takes them as text.
+image: export ENGINE ?= $(firstword $(foreach engine,podman buildah docker,$(shell command -v $(engine))))
+image: export PLATFORMS ?= linux/amd64,linux/arm64
+
+.PHONY: image
+image: ## Build the image of the agent and the controller, and push it as IMAGE
+	@set -e; \
+	fail() { echo "$$1" >&2; exit 2; }; \
+	case "$$IMAGE" in \
+	  "" | -* | *[!A-Za-z0-9._:/-]*) fail "give a name to push to, such as IMAGE=registry.example.com/gpu-fabric:0.1.0" ;; \
+	esac; \
+	command -v "$$ENGINE" >/dev/null || fail "cannot find $${ENGINE:-podman, buildah or docker}; install it, or set ENGINE"; \
+	set -- --file Containerfile --platform "$$PLATFORMS" $${BASE:+--build-arg "BASE=$$BASE"} \
+	  $${INDEX_URL:+--build-arg "INDEX_URL=$$INDEX_URL"} $(BUILD_FLAGS); \
+	case "$${ENGINE##*/}" in \
+	  docker) "$$ENGINE" buildx build "$$@" $(PUSH_FLAGS) --tag "$$IMAGE" --push . ;; \
+	  podman | buildah) \
+	    list="localhost/gpu-fabric-build:$$$$"; \
+	    trap '"$$ENGINE" manifest rm "$$list" >/dev/null 2>&1 || true' EXIT; \
+	    "$$ENGINE" build "$$@" --manifest "$$list" .; \
+	    "$$ENGINE" manifest push --all $(PUSH_FLAGS) "$$list" "docker://$$IMAGE" ;; \
+	  *) fail "ENGINE is $$ENGINE; choose podman, buildah or docker" ;; \
+	esac; \
+	echo "Pushed $$IMAGE for $$PLATFORMS"
