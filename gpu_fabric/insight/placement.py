@@ -52,7 +52,8 @@ def why_unplaced(
     if not candidates:
         if offering:
             return explain_pool(offering[0], judgement)
-        if demand.resources and any(_allocatable(node, demand) for node in cluster.snapshot.nodes.values()):
+        outside = (node for name, node in cluster.snapshot.nodes.items() if name not in judgement.members)
+        if demand.resources and any(_allocatable(node, demand) for node in outside):
             return Explanation(
                 "waiting", "Unschedulable", f"only nodes outside our pools have {demand}; {_scheduler_says(pod)}"
             )
@@ -64,7 +65,7 @@ def why_unplaced(
     publishing = {each["spec"].get("nodeName") for each in cluster.slices.values() if each["spec"].get("devices")}
     trial = _Trial(pod, demand, judgement, publishing, placed)
     tried = [(*trial.on(node, views[node.name]), node.name) for node in candidates]
-    _, nearest, name = max(tried, key=lambda each: each[0])
+    _, nearest, name = max(tried, key=lambda each: (each[0], len(views[each[2]].free_gpus)))
     others = Counter(explanation.reason for _, explanation, other in tried if other != name)
     rest = [f"the other nodes: {listing(f'{count} {reason}' for reason, count in others.most_common())}"]
     return replace(nearest, node=name, warnings=rest if others else [])
@@ -91,9 +92,10 @@ class _Trial:
         taints = scheduling.untolerated(node.node, self.pod)
         shortage = self._shortage(node, view)
         # A node that waits for its turn, or has one refused card, still offers GPUs.
-        closed = shortage and (node.intent != "Serve" or shortage[0] is _Nearness.NOT_SERVING)
+        if shortage and node.intent == "Serve" and shortage[0] is not _Nearness.NOT_SERVING:
+            return shortage
         ours = any(taint["key"] in (names.STARTUP_TAINT, names.DRAINING_TAINT) for taint in taints)
-        if closed or ours or not node.reachable:
+        if shortage or ours or not node.reachable:
             cause = explain_node(node.node, self.judgement)
             if cause.state != "ready":
                 return _Nearness.NOT_SERVING, cause.after(f"node {node.name} takes no new work")

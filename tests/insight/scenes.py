@@ -1,0 +1,86 @@
+"""Clusters in memory, with GPUs, holders and pods, brought to rest by the real planner."""
+
+import copy
+
+from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.insight.explanation import explain_node, explain_pool
+from gpu_fabric.insight.judgement import judge
+from gpu_fabric.insight.overview import Cluster, overview
+from gpu_fabric.insight.workloads import Workload, explain_workload
+from gpu_fabric.spec import names
+from tests.controller.world import _FIELD_BY_KIND, World
+
+GPU = "gpu-fabric.io/a"
+SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
+BY_DRA = SHARED | {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
+ADDRESSES = [f"0000:{bus}0:00.0" for bus in range(1, 9)]
+PARTITIONS = [ADDRESSES[first : first + size] for size in (8, 4, 2, 1) for first in range(0, 8, size)]
+
+
+def pod(limits=None, name="vm", status=None, **spec):
+    container = {"name": "main", "resources": {"limits": {key: str(value) for key, value in (limits or {}).items()}}}
+    scheduled = {"type": "PodScheduled", "status": "False", "message": "0/2 nodes are available"}
+    return {
+        "metadata": {"name": name, "namespace": "team", "uid": name},
+        "spec": {"containers": [container], **spec},
+        "status": status or {"phase": "Pending", "conditions": [scheduled]},
+    }
+
+
+class Scene(World):
+    """`held` is by node, then by pod: its limits, and the indexes of its GPUs."""
+
+    def __init__(self, *nodes):
+        super().__init__(*nodes)
+        self.controller_ready = True
+        self.allocatable = {GPU: 8}
+        self.held, self.claims, self.slices, self.kubevirts = {}, {}, {}, {}
+
+    def cluster(self):
+        objects = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(self.objects).items()}
+        objects["pods"]["controller"] = {
+            "metadata": {"name": "controller", "labels": {names.COMPONENT_LABEL: "controller"}},
+            "spec": {"nodeName": "control"},
+            "status": {"conditions": [{"type": "Ready", "status": str(self.controller_ready)}]},
+        }
+        for name, gpu_node in objects["gpu_nodes"].items():
+            if status := gpu_node.get("status"):
+                offered = self.allocatable if status["phase"] == "Ready" else {}
+                objects["nodes"][name]["status"]["allocatable"] = {key: str(n) for key, n in offered.items()}
+                gpu_node["status"] = self._hardware(name) | {"offered": offered} | status
+        return Cluster(Snapshot(self.now, **objects | {"kubevirts": self.kubevirts}), self.claims, self.slices)
+
+    def overview(self):
+        cluster = self.cluster()
+        return overview(cluster, judge(cluster.snapshot))
+
+    def node(self, name):
+        snapshot = self.cluster().snapshot
+        return explain_node(snapshot.nodes[name], judge(snapshot))
+
+    def pool(self, name="a"):
+        judgement = judge(self.cluster().snapshot)
+        return explain_pool(judgement.pools[name], judgement)
+
+    def explain(self, subject=None, **parts):
+        placed = [
+            pod(limits, name, nodeName=node) for node, pods in self.held.items() for name, (limits, _) in pods.items()
+        ]
+        cluster = self.cluster()
+        return explain_workload(
+            Workload(subject, placed_pods=lambda: placed, **parts), cluster, judge(cluster.snapshot)
+        )
+
+    def _hardware(self, node):
+        pods = self.held.get(node, {})
+        holders = {ADDRESSES[index]: f"team/{name}" for name, (_, indexes) in pods.items() for index in indexes}
+        active = [[ADDRESSES[index] for index in indexes] for _, indexes in pods.values()]
+        gpu = {"id": "10de:2330", "kind": "gpu", "driver": "vfio-pci", "selected": True}
+        return {
+            "devices": [gpu | {"address": address, "holder": holders.get(address)} for address in ADDRESSES],
+            "fabric": {
+                "partitions": [
+                    {"id": n, "addresses": each, "active": each in active} for n, each in enumerate(PARTITIONS)
+                ]
+            },
+        }

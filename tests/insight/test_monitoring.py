@@ -1,0 +1,137 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from gpu_fabric.agent.metrics import AgentMetrics
+from gpu_fabric.controller.metrics import ControllerMetrics
+from gpu_fabric.controller.plan import Plan
+from gpu_fabric.manifests import alerts, dashboard
+from gpu_fabric.manifests.monitoring import monitoring_objects
+from gpu_fabric.spec.cluster import Installation
+from tests.insight.prometheus import panel_queries, promtool
+
+MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+RULES = {rule["alert"]: rule for rule in alerts.rule_groups()["groups"][0]["rules"]}
+CONTROLLER, AGENT = 'job="gpu-fabric-controller"', 'job="gpu-fabric-agent"'
+STEADY = "1x500"
+
+
+def objects(namespace="gpu-fabric", **monitoring):
+    return monitoring_objects(Installation.parse({"image": "i", "namespace": namespace, "monitoring": monitoring}))
+
+
+def node(state, reason, job=CONTROLLER):
+    return f'gpu_fabric_pool_node_state{{{job},pool="a",node="n",state="{state}",reason="{reason}"}}'
+
+
+def phase(name, job=CONTROLLER):
+    return f'gpu_fabric_pool_phase{{{job},pool="a",phase="{name}"}}'
+
+
+def writes(result):
+    return f'gpu_fabric_controller_writes_total{{{CONTROLLER},kind="Node",result="{result}"}}'
+
+
+def leader(job=CONTROLLER):
+    return f"gpu_fabric_controller_leader{{{job}}}"
+
+
+# Series, one value a minute; then the alert, and the minute by which it fires but five before which it does not.
+CASES = [
+    ({leader(): "0x500", leader(AGENT): STEADY}, "ControllerDown", 11),
+    ({leader(): "1 stale"}, "ControllerDown", 12),
+    ({writes("failed"): "0+60x500", writes("ok"): "9x500"}, "ControllerWritesFailing", 17),
+    ({f'up{{{AGENT},node="n"}}': "0x500"}, "AgentDown", 11),
+    ({phase("Failed"): STEADY}, "PoolFailed", 6),
+    ({phase("Deleting"): STEADY}, "PoolDeletionStuck", 61),
+    ({node("failed", "NoIommu"): STEADY}, "NodeFailed", 6),
+    ({node("progressing", "Draining"): "1x20 stale", node("progressing", "Converging"): "_x20 1x400"}, "NodeStuck", 46),
+    ({node("waiting", "WorkloadsRunning"): STEADY}, "NodeWaiting", 361),
+]
+QUIET = {
+    phase("Degraded"): STEADY,
+    phase("Failed", AGENT): STEADY,
+    node("failed", "Forged", AGENT): STEADY,
+    node("ready", "Ready"): STEADY,
+    node("progressing", "Queued"): STEADY,
+    node("waiting", "Paused"): STEADY,
+    writes("failed"): "0+1x500",
+    writes("ok"): "0+1x500",
+    f'up{{{AGENT},node="n"}}': STEADY,
+}
+
+
+def test_nothing_is_made_unless_asked_for():
+    assert objects() == {}
+    assert [obj["kind"] for obj in objects(alerts=True).values()] == ["PodMonitor", "PrometheusRule"]
+    assert [obj["kind"] for obj in objects(dashboard=True).values()] == ["ConfigMap"]
+
+
+def test_settings_reach_the_metadata_and_never_the_data_of_the_config_map():
+    labels = {"release": "stack", "grafana_dashboard": "true"}
+    changed = objects("elsewhere", alerts=True, dashboard=True, labels=labels)
+    for obj in changed.values():
+        assert obj["metadata"]["namespace"] == "elsewhere"
+        assert labels.items() <= obj["metadata"]["labels"].items()
+    plain = objects(dashboard=True)["dashboard"]
+    assert plain["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert changed["dashboard"]["data"] == plain["data"]
+
+
+def test_panels_fill_the_grid_without_overlap():
+    places = [panel["gridPos"] for panel in dashboard.model()["panels"]]
+    cells = [(p["x"] + x, p["y"] + y) for p in places for x in range(p["w"]) for y in range(p["h"])]
+    assert sorted(cells) == [(x, y) for x in range(24) for y in range(len(cells) // 24)]
+
+
+def test_promtool_accepts_the_rules_and_the_panels_queries(tmp_path):
+    recorded = [{"record": f"panel:n{n}", "expr": query} for n, query in enumerate(panel_queries().values())]
+    groups = [*objects(alerts=True)["alert-rules"]["spec"]["groups"], {"name": "panels", "rules": recorded}]
+    (tmp_path / "rules.json").write_text(json.dumps({"groups": groups}))
+    assert f"{len(RULES) + len(recorded)} rules found" in promtool(
+        tmp_path, "check", "rules", "--lint-fatal", "rules.json"
+    )
+
+
+def test_each_alert_fires_on_its_trouble_in_time_and_on_nothing_else(tmp_path):
+    def case(series, firing_by_minute):
+        checks = [
+            {
+                "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                "eval_time": f"{minute}m",
+                "exp_samples": [{"labels": f'{{alertname="GpuFabric{name}"}}', "value": 1} for name in firing],
+            }
+            for minute, firing in firing_by_minute.items()
+        ]
+        given = [{"series": name, "values": values} for name, values in ({leader(): STEADY} | series).items()]
+        return {"interval": "1m", "input_series": given, "promql_expr_test": checks}
+
+    assert {f"GpuFabric{name}" for _, name, _ in CASES} == RULES.keys()
+    tests = [case(series, {minute - 5: [], minute: [name]}) for series, name, minute in CASES]
+    (tmp_path / "rules.json").write_text(json.dumps(alerts.rule_groups()))
+    (tmp_path / "test.json").write_text(
+        json.dumps({"rule_files": ["rules.json"], "tests": [*tests, case(QUIET, {400: []})]})
+    )
+    assert "SUCCESS" in promtool(tmp_path, "test", "rules", "test.json")
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_an_alert_is_in_the_manual_and_its_text_uses_only_labels_that_it_has(rule):
+    amount, unit = int(rule["for"][:-1]), {"m": "minute", "h": "hour"}[rule["for"][-1]]
+    assert f"| `{rule['alert']}` | {rule['labels']['severity']} | {amount} {unit}" in MANUAL
+    kept = re.findall(r"\w+", "".join(re.findall(r"by \((.*?)\)", rule["expr"])[:1]))
+    assert set(re.findall(r"\$labels\.(\w+)", str(rule["annotations"]))) <= set(kept)
+
+
+def test_the_manual_lists_exactly_the_metrics():
+    status = {"phase": "Ready", "reason": "Published", "devices": [], "offered": {}}
+    registries = (ControllerMetrics(Plan).registry, AgentMetrics("n", lambda: status).registry)
+    served = {each.name + "_total" * (each.type == "counter") for registry in registries for each in registry.collect()}
+    assert {name for name in served if name.startswith("gpu_")} == set(re.findall(r"\| `(gpu_fabric_\w+)` \|", MANUAL))
+
+
+def test_a_standby_controller_reports_no_pool():
+    samples = [s for each in ControllerMetrics(lambda: None).collect() for s in each.samples]
+    assert [(each.name, each.value) for each in samples] == [("gpu_fabric_controller_leader", 0)]
