@@ -21,15 +21,15 @@ _TURN_SECONDS = 25.0  # the kubelet gives PreStartContainer 30
 
 
 class Activation:
-    """Thread-safe. `on_trouble` is called when Fabric Manager fails a request."""
+    """Thread-safe. `on_change` is called when a partition has changed, or Fabric Manager has failed a request."""
 
-    def __init__(self, ledger: Ledger, users: VfioUsers, on_trouble: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, users: VfioUsers, on_change: Callable[[], None]) -> None:
         self.board: Board | None = None
         self.trouble = ""
         """Why the last change of a partition failed, until one succeeds."""
         self._ledger = ledger
         self._users = users
-        self._on_trouble = on_trouble
+        self._on_change = on_change
         self._turn = threading.Lock()
         self._table: list[Partition] = []
         self._table_until = 0.0
@@ -109,6 +109,7 @@ class Activation:
         board.activate(own.id)
         self._ledger.mark_activated(entry)
         _log.info("activated partition %d for %s", own.id, entry.grant.pod or "a new pod")
+        self._on_change()
 
     def _in_use(self, addresses: set[str]) -> bool:
         return any(e.grant.activated and addresses & set(e.grant.addresses) for e in self._ledger.entries) or bool(
@@ -125,6 +126,7 @@ class Activation:
                     return
                 board.deactivate(partition.id)
                 _log.info("deactivated partition %d", partition.id)
+                self._on_change()
         self._ledger.drop_leftover(addresses)
 
     def _sweep_until_done(self) -> float | None:
@@ -137,7 +139,7 @@ class Activation:
         if is_news:
             _log.warning("%s", trouble)
             self.forget_table()
-            self._on_trouble()
+            self._on_change()
 
 
 def _exactly(table: Sequence[Partition], addresses: Sequence[str]) -> Partition | None:

@@ -80,6 +80,7 @@ class Ledger:
             before = self._entries, self._leftovers
             for taken_over in self.find(grant.resource, grant.addresses):
                 self._release(taken_over)
+            self._leftovers -= {grant.addresses}  # its activation resets the partition
             entry = Entry(grant, granted_at=math.inf)
             self._entries = [*self._entries, entry]
             try:

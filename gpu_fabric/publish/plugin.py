@@ -23,7 +23,7 @@ from gpu_fabric.publish.survey import Survey, survey
 from gpu_fabric.publish.worker import Worker
 
 _RECORD = "grants.json"
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 # A dead Fabric Manager must not keep a node from being released.
 _DEACTIVATION_SECONDS = 30.0
 

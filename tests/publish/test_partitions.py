@@ -48,6 +48,13 @@ def test_a_partition_is_reset_between_tenants_though_no_release_was_seen(board):
     assert board.board.log == [("activate", 0), ("deactivate", 0), ("activate", 0)]
 
 
+@slow
+def test_a_partition_that_was_left_active_is_reset_for_its_first_tenant(board):
+    board.board.active = {0}
+    board.run_partition("a", 8)
+    assert board.board.log == [("deactivate", 0), ("activate", 0)]
+
+
 def test_a_wrong_count_is_refused_with_the_lines_to_write(board):
     with pytest.raises(AdmissionError, match=f"not {X2}: 4; ask for one of .*{X4}: 4"):
         board.admit("a", {X2: 4})
