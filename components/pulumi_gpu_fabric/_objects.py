@@ -112,8 +112,8 @@ def _pulumi_annotations(obj: Object, placement: Placement, awaited: bool) -> dic
     annotations = {}
     if obj["kind"] == "DaemonSet" or (obj["kind"] == "Deployment" and not waits):
         annotations["skipAwait"] = "true"  # one dead node would block a DaemonSet for good
-    if obj["kind"] not in ("DaemonSet", "Deployment"):
-        # Foreground deletion waits for the garbage collector, which takes up to 30 s to notice a new kind.
+    if obj["kind"] != "Deployment":
+        # Foreground deletion takes a DaemonSet's pods whatever its finalizers, and stalls up to 30 s on a new kind.
         annotations["deletionPropagationPolicy"] = "background"
     if obj["apiVersion"] == names.API_VERSION and awaited and waits:
         # Waiting for Ready would sit out the whole timeout on a pool that has failed.

@@ -21,7 +21,7 @@ class GpuPassthroughCluster(Component):
     """Turns the NVIDIA nodes of a Kubernetes cluster into hosts for GPU virtual machines. A cluster has one."""
 
     namespace: pulumi.Output[str]
-    """The namespace of gpu-fabric's pods, for pools in other stacks. Known once those can be declared."""
+    """The namespace of gpu-fabric's pods, for an image pull Secret or for pools in other stacks."""
     pools: pulumi.Output[dict[str, dict[str, Any]]]
     """By pool name: resource names, selector, tolerations and node settings."""
     status: pulumi.Output[dict[str, dict[str, Any]]]
@@ -52,7 +52,7 @@ class GpuPassthroughCluster(Component):
             | objects_from(monitoring.monitoring_objects, ["namespace", "monitoring"])
             | objects_from(installation.workload_objects, every_key)
         )
-        last = _objects.create(self, resource_name, objects, outline)["installation"]
+        children = _objects.create(self, resource_name, objects, outline)
 
         revision = arguments.derive(
             lambda given: revision_of(installation.workload_objects(given)["agent"]), only=every_key
@@ -64,12 +64,12 @@ class GpuPassthroughCluster(Component):
         pools = {}
         for pool, given in zip(outline.pools, raw.get("pools") or (), strict=True):
             own = _inputs.Arguments(StandalonePool, {**_as_data(given), **placement}, f"pool {pool.name} of {title}")
-            within = cast(Any, WithinCluster(own, [last], revision))
+            within = cast(Any, WithinCluster(own, [children["installation"]], revision))
             pools[pool.name] = GpuPool(f"{resource_name}-pool-{pool.name}", within, pulumi.ResourceOptions(parent=self))
 
         namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])
         self._finish(
-            namespace=last.urn.apply(lambda _: namespace),
+            namespace=children["namespace"].urn.apply(lambda _: namespace),
             pools={name: pool.pool for name, pool in pools.items()},
             status={name: pool.status for name, pool in pools.items()},
         )

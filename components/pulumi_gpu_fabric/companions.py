@@ -96,8 +96,8 @@ class _Companion(Component):
         inline_dra = any(each["kind"] == "DraDriver" for each in spec.get("expects", ()))
         if inline_dra and _dra_follows(pool) != _dra_follows(pool.model_copy(update={"fabric_manager": None})):
             raise pulumi.RunError(
-                f"pool {given.pool} declares `dra` inline, which cannot follow {title}; move the policy into the pool's "
-                "`fabricManager` key, or declare the DraDriver on its own too"
+                f"pool {given.pool} declares `dra` inline, which cannot follow {title}; move the policy into the "
+                "pool's `fabricManager` key, or declare the DraDriver on its own too"
             )
         for warning in pool.warnings():
             pulumi.log.warn(str(warning.without_value() if secret else warning), self)

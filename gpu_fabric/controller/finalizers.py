@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from gpu_fabric.controller.node_state import NodeState
+from gpu_fabric.controller.node_state import PUBLISHERS, NodeState, daemon_set_of
 from gpu_fabric.controller.pools import Pool, applies
-from gpu_fabric.controller.snapshot import Snapshot, Write, is_deleting, patch, write
+from gpu_fabric.controller.snapshot import Snapshot, Write, delete, is_deleting, patch, write
 from gpu_fabric.kube import events
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
@@ -31,6 +31,23 @@ def for_installation(installation: Object, snapshot: Snapshot, *, tidy: bool) ->
             event = events.event(installation, "PoolsRemain", message, names.CONTROLLER)
             writes += [write("create", event), patch(installation, {"metadata": {"annotations": {told: message}}})]
     return writes
+
+
+def for_daemon_sets(snapshot: Snapshot, states: list[NodeState]) -> list[list[Write]]:
+    """An update can drop a driver or publisher while a node still waits for its VMs, so each outlives its last pod.
+
+    Kubernetes no longer tends a DaemonSet that is being deleted, so its pods are deleted here as their labels go.
+    """
+    used, writes = set(), []
+    for state in states:
+        placed = {state.labels.get(names.DRIVER_LABEL), state.labels.get(names.PUBLISHER_LABEL)}
+        used |= placed
+        for pod in state.pods_of("driver", *PUBLISHERS) if state.reachable else ():
+            name = daemon_set_of(pod)
+            used.add(name)
+            if name not in placed and not is_deleting(pod) and is_deleting(snapshot.daemon_sets.get(name, pod)):
+                writes.append([delete(pod)])
+    return writes + [_set(obj, [names.FINALIZER] * (name in used)) for name, obj in snapshot.daemon_sets.items()]
 
 
 def _in_use(obj: Object, pools: Mapping[str, Pool], states: list[NodeState]) -> bool:

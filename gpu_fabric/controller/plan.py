@@ -62,6 +62,7 @@ class Planner:
         for obj in wanted:
             tidy = not kubevirt_writes and _pool_name(obj) not in untidy
             plan.shared.append(finalizers.for_wanted(obj, pools, states, tidy=tidy))
+        plan.shared += finalizers.for_daemon_sets(snapshot, states)
         for installation in snapshot.installations.values():
             plan.shared.append(finalizers.for_installation(installation, snapshot, tidy=not kubevirt_writes))
 

@@ -127,6 +127,8 @@ def _awaited(obj: Object, snapshot: Snapshot) -> str:
     }
     for expected in obj["spec"].get("expects", ()):
         found = by_kind[expected["kind"]].get(expected["name"])
-        if found is None or is_deleting(found) or revision_of(found) != expected["revision"]:
+        if found is not None and is_deleting(found):
+            return f"a successor to {expected['kind']} {expected['name']} (finish the change that deleted it first)"
+        if found is None or revision_of(found) != expected["revision"]:
             return f"{expected['kind']} {expected['name']} at revision {expected['revision']}"
     return ""

@@ -1,6 +1,6 @@
 """What the controller and the agents may do: RBAC, and the admission policy that confines an agent to its node."""
 
-from gpu_fabric.manifests.common import Object, admission_policy, grant, rule, scc_rule, service_account
+from gpu_fabric.manifests.common import Object, admission_policy, grant, labels, rule, scc_rule, service_account
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
 
@@ -79,6 +79,27 @@ def _account(name: str, component: str, namespace: str, cluster_rules: list[Obje
     }
 
 
+def single_installation(installation: Installation) -> dict[str, Object]:
+    """A second namespace would mean a second controller, and a second agent on every node."""
+    namespaces = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "operations": ["CREATE", "UPDATE"],
+        "resources": ["namespaces"],
+    }
+    spec = {
+        "matchConstraints": {"resourceRules": [namespaces], "objectSelector": {"matchLabels": labels("namespace")}},
+        "validations": [
+            {
+                "expression": f"object.metadata.name == '{installation.namespace}'",
+                "message": f"gpu-fabric is installed in the namespace {installation.namespace}, and a cluster has one "
+                "GpuPassthroughCluster; add a GpuPool instead, or destroy that stack first",
+            }
+        ],
+    }
+    return _named("namespace", ("policy", "policy-binding"), admission_policy(names.INSTALLATION, "installation", spec))
+
+
 def agent_access(installation: Installation) -> dict[str, Object]:
     rules = [
         rule(names.GROUP, ["gpunodes"], _READ),
@@ -109,7 +130,7 @@ def controller_access(installation: Installation) -> dict[str, Object]:
         cluster_rules.append(rule("kubevirt.io", ["kubevirts"], f"{_READ} patch"))
     local_rules = [
         rule("", ["pods"], f"{_READ} delete"),
-        rule("apps", ["daemonsets"], _READ),
+        rule("apps", ["daemonsets"], f"{_READ} patch"),
         rule("", ["configmaps"], f"{_READ} patch", [names.INSTALLATION]),
         rule("", ["events"], "create"),
         rule("coordination.k8s.io", ["leases"], "create"),

@@ -26,6 +26,7 @@ def foundation_objects(installation: Installation) -> dict[str, Object]:
     }
     return {
         "namespace": namespace,
+        **access.single_installation(installation),
         **access.controller_access(installation),
         **access.agent_access(installation),
         # The controller's finalizers on it keep the whole installation in place until the last pool has gone.

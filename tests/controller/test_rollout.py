@@ -154,6 +154,17 @@ def test_a_deleted_gpu_node_cannot_pull_the_driver_from_under_a_vm():
     assert world.settle().pods("n1", "driver") == driver
 
 
+def test_a_driver_that_an_update_dropped_outlives_its_last_vm():
+    world = World("n1", "n2").declare(shared()).settle()
+    world.vms["n1"] = ["tenant/vm"]
+    driver = world.settle().pods("n1", "driver")
+    world.declare({"fabricManager": {"mode": "shared-nvswitch"}}).settle().delete("DaemonSet", "gpu-fabric-driver-a")
+    assert world.settle().pods("n1", "driver") == driver != []
+    world.vms.clear()
+    assert world.settle().status()["nodes"]["ready"] == 2
+    assert list(world.objects["DaemonSet"]) == [names.AGENT]
+
+
 def test_what_an_agent_reports_changes_no_other_node(world):
     world.silent.add("n1")
     written = len(world.writes)

@@ -144,7 +144,12 @@ class World:
             self.put(copy.deepcopy(store[write.name] | changes if changes else merged(store[write.name], write.body)))
 
     def _run_daemon_sets(self, node):
+        for pod in self.pods(node, "driver", "dra-driver", "device-plugin"):
+            if pod["metadata"]["labels"]["app.kubernetes.io/name"] not in self.objects["DaemonSet"]:
+                del self.objects["Pod"][pod["metadata"]["name"]]
         for name, daemon_set in self.objects["DaemonSet"].items():
+            if "deletionTimestamp" in daemon_set["metadata"]:
+                continue
             template, key = daemon_set["spec"]["template"], f"{name}-{node}"
             if not template["spec"]["nodeSelector"].items() <= self.labels(node).items():
                 self.objects["Pod"].pop(key, None)

@@ -8,8 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+def blocks(language, text=None):
+    return re.findall(rf"^```{language}\n(.*?)^```", text or (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
 
 
 def commands(block):

@@ -123,6 +123,13 @@ def test_running_vms_survive_everything(lab):
     wreak_havoc(lab, dice, 6)
     wait_for(lambda: all(len(on_vfio(lab, name)) == 8 for name in NODES), "every GPU to be back on vfio", 240)
     settled(lab, "hgx", ready=3)
+
+    driver = lab.pods("driver", "n2")
+    declare(lab, "gpu-fabric:2", {"fabricManager": {"mode": "full-passthrough"}})
+    lab.api.delete(kinds.DAEMON_SET, "gpu-fabric-driver-hgx", "gpu-fabric")  # as Pulumi does with what was dropped
+    wait_for(lambda: all(len(on_vfio(lab, name)) == 12 for name in ("n1", "n3")), "the idle boards to change mode")
+    settled(lab, "hgx", ready=2, waiting=1)
+    assert lab.pods("driver") == driver
     witness.done.set()
     witness.join()
 

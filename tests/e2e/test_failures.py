@@ -47,6 +47,12 @@ def test_a_node_without_an_iommu_fails_the_update_until_it_is_mended(lab, stack)
     assert len(on_vfio(lab, "bad")) == 12
 
 
+def test_another_namespace_is_refused_at_preview(stack):
+    with pytest.raises(automation.CommandError, match="installed in the namespace gpu-fabric"):
+        stack.declare([pool("hgx")], namespace="elsewhere").preview()
+    stack.declare([pool("hgx")])
+
+
 def test_an_agent_that_cannot_start_fails_the_update_and_halts_the_rollout(lab, stack):
     writes = {name: lab.nodes[name].host.writes() for name in ("good", "bad")}
     lab.nodes["bad"].broken_images.add(SECRET_IMAGE)

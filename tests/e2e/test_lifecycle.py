@@ -44,7 +44,8 @@ def second(stacks):
         from pulumi_gpu_fabric import GpuPool
 
         owner = pulumi.StackReference("organization/owner/test")
-        desk = GpuPool("desk", name="desk", node_selector={"example.com/pool": "desk"}, namespace=owner.get_output("namespace"))
+        selector = {"example.com/pool": "desk"}
+        desk = GpuPool("desk", name="desk", node_selector=selector, namespace=owner.get_output("namespace"))
         pulumi.export("status", desk.status)
     """
     return stacks.new("second", program)

@@ -73,3 +73,12 @@ def test_every_example_previews(shell, example):
     platform = "--config platform=organization/hgx-kubevirt/lab" if "platform:" in project else ""
     output = shell.in_lab(f"pulumi stack init preview && pulumi preview {platform}", folder)
     assert "gpu-fabric:index:" in output
+
+
+def test_the_first_cluster_page_can_be_followed(shell):
+    page = (readme.ROOT / "docs/first-cluster.md").read_text().partition("## 4.")[2]
+    (stack_file,) = readme.blocks("yaml", page)
+    (shell.checkout / "stacks/Pulumi.prod.yaml").write_text(stack_file)
+    shell.run("gpu-fabric lab down")
+    output = shell.in_lab("".join(readme.blocks("sh", page)))
+    assert "default/try-gpus" in output
