@@ -5,6 +5,7 @@ from typing import Literal, Required, TypedDict
 
 from pulumi import Input
 
+
 __all__ = [
     "ControllerArgs",
     "DevicePluginArgs",

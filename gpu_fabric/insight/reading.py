@@ -17,6 +17,7 @@ from gpu_fabric.spec import names, resources
 
 _OURS = f"{names.PART_OF_LABEL}={names.PART_OF}"
 _FRAME_SECONDS = 0.3
+_LOST_SECONDS = 3.0  # a watch that has merely expired is back sooner
 
 
 class NotInstalledError(Exception):
@@ -57,21 +58,23 @@ class Reader:
                 each.kind,
                 changed.set,
                 namespace=each.namespace,
-                optional=each.optional,
+                optional=True,  # a destroy takes our own kinds away too
                 trim=each.trim,
                 **each.selectors,
             ).start()
             for key, each in self._sources.items()
         }
-        connected = False
+        last_seen: float | None = time.monotonic()
         try:
             while True:
                 time.sleep(_FRAME_SECONDS)  # a burst of changes shares one frame
-                was_connected, connected = connected, all(each.current for each in informers.values())
-                if connected and changed.is_set():
-                    changed.clear()
-                    yield self._cluster({key: each.objects() for key, each in informers.items()})
-                elif was_connected and not connected:
+                if all(each.current for each in informers.values()):
+                    last_seen = time.monotonic()
+                    if changed.is_set():
+                        changed.clear()
+                        yield self._cluster({key: each.objects() for key, each in informers.items()})
+                elif last_seen is not None and time.monotonic() - last_seen > _LOST_SECONDS:
+                    last_seen = None
                     yield None
         finally:
             for informer in informers.values():

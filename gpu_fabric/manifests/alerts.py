@@ -19,7 +19,7 @@ def rule_groups() -> Object:
             "10m",
             "critical",
             "No gpu-fabric controller leads.",
-            "Running VMs are safe, but new and rebooted nodes get no work and changes stop. Run `gpu-fabric status`.",
+            "Running VMs are safe, but new nodes are not set up and changes stop. Run `gpu-fabric status`.",
         ),
         _alert(
             "ControllerWritesFailing",

@@ -3,11 +3,11 @@
 import json
 import shutil
 import subprocess
-import urllib.parse
-import urllib.request
 
+import httpx2
 import pytest
 
+from gpu_fabric.kube import kinds
 from gpu_fabric.lab.processes import free_ports
 from gpu_fabric.manifests import dashboard
 
@@ -30,8 +30,11 @@ def panel_queries(pool=".*", interval="1m"):
     }
 
 
-def scrape_config(monitor, kubeconfig):
-    """What the Prometheus Operator makes of a PodMonitor, for the fields that ours has."""
+def scrape_config(monitor, pods):
+    """What the Prometheus Operator makes of a PodMonitor, for the fields that ours has.
+
+    Debian's Prometheus has no Kubernetes discovery, so each port of `pods` is a target with the labels that gives.
+    """
 
     def label(key):
         return "__meta_kubernetes_pod_label_" + key.translate(str.maketrans("./-", "___"))
@@ -40,17 +43,22 @@ def scrape_config(monitor, kubeconfig):
         renamed = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
         return {renamed.get(key, key): value for key, value in given.items()}
 
+    def target(pod, port):
+        labels = {label(key): value for key, value in pod["metadata"]["labels"].items()}
+        labels["__meta_kubernetes_pod_node_name"] = pod["spec"]["nodeName"]
+        labels["__meta_kubernetes_pod_container_port_name"] = port.get("name", "")
+        return {"targets": [f"{pod['status']['podIP']}:{port['containerPort']}"], "labels": labels}
+
     spec = monitor["spec"]
     (endpoint,) = spec["podMetricsEndpoints"]
     keep = {label(key): value for key, value in spec["selector"]["matchLabels"].items()}
     keep |= {label(each["key"]): "|".join(each["values"]) for each in spec["selector"]["matchExpressions"]}
     keep["__meta_kubernetes_pod_container_port_name"] = endpoint["port"]
-    discovery = {"role": "pod", "kubeconfig_file": str(kubeconfig)}
     return {
         "job_name": "podMonitor",
-        "scrape_interval": "1s",
+        "scrape_interval": "2s",
         "metrics_path": endpoint["path"],
-        "kubernetes_sd_configs": [discovery | {"namespaces": {"names": [monitor["metadata"]["namespace"]]}}],
+        "static_configs": [target(pod, port) for pod in pods for port in pod["spec"]["containers"][0].get("ports", ())],
         "relabel_configs": [
             *({"action": "keep", "source_labels": [key], "regex": value} for key, value in keep.items()),
             {"source_labels": [label(spec["jobLabel"])], "target_label": "job"},
@@ -66,19 +74,21 @@ class Prometheus:
     def __init__(self, lab, monitor):
         folder = lab.folder / "prometheus"
         folder.mkdir()
-        (folder / "prometheus.yml").write_text(
-            json.dumps({"scrape_configs": [scrape_config(monitor, lab.plane.kubeconfig)]})
-        )
+        pods = lab.api.items(kinds.POD, monitor["metadata"]["namespace"])
+        (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape_config(monitor, pods)]}))
+        promtool(folder, "check", "config", "prometheus.yml")
         self._address = f"127.0.0.1:{free_ports(1)[0]}"
         flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={self._address}"]
         lab.plane.processes.start([program("prometheus"), *flags], folder / "log", {}, folder)
 
     def query(self, expression):
         """Each series' labels and value. Empty while Prometheus is starting."""
-        url = f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as answer:
-                return [(each["metric"], float(each["value"][1])) for each in json.load(answer)["data"]["result"]]
-        except OSError as error:
-            assert getattr(error, "code", 503) == 503, error.read()
+            url = f"http://{self._address}/api/v1/query"
+            answer = httpx2.get(url, params={"query": expression}, timeout=30, trust_env=False)
+        except httpx2.ConnectError:
             return []
+        if answer.status_code == 503:
+            return []
+        assert answer.is_success, answer.text
+        return [(each["metric"], float(each["value"][1])) for each in answer.json()["data"]["result"]]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_fabric.cli import insight
+from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.insight import reading
 from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
 from gpu_fabric.kube import config
 from gpu_fabric.lab.processes import free_ports
@@ -59,6 +62,11 @@ def test_nothing_that_a_node_writes_reaches_the_terminal_raw():
 def test_inert_text_is_printable_and_stays_so(text):
     assert inert(text).isprintable()
     assert inert(inert(text)) == inert(text)
+
+
+def test_everything_that_the_controller_judges_by_is_read():
+    watched = {each.name for each in dataclasses.fields(Snapshot) if each.default_factory is dict}
+    assert reading._sources("namespace").keys() - {"claims", "slices"} == watched
 
 
 def test_json_keeps_its_keys():
