@@ -216,7 +216,7 @@ def test_the_operators_driver_environment_is_set_and_taken_back(lab, declare, up
     crd = (upstream / "upstream-crds/gpu-operator/nvidia.com_nvidiadrivers.yaml").read_text()
     lab.api.create(yaml.load(crd, yaml.CSafeLoader))
     theirs = [{"name": "HTTPS_PROXY", "value": "http://proxy.example.com"}]
-    selector = {"example.com/pool": "operated"}
+    selector, off = {"example.com/pool": "operated"}, {"enabled": False}
     driver = wanted("NVIDIADriver", "own", nodeSelector=selector, env=theirs) | {"apiVersion": "nvidia.com/v1alpha1"}
 
     def created():
@@ -227,12 +227,15 @@ def test_the_operators_driver_environment_is_set_and_taken_back(lab, declare, up
         return lab.api.get(kinds.NVIDIA_DRIVER, "own")["spec"]["env"]
 
     wait_for(created, "the NVIDIADriver")
-    lab.api.create(wanted("GpuPool", "operated", nodeSelector=selector, workload="container"))
+    lab.api.create(wanted("GpuPool", "operated", nodeSelector=selector, workload="container", devicePlugin=off))
     policy = {"pool": "operated", "mode": "vgpu", "driver": {"source": "gpu-operator"}}
     lab.api.create(wanted("FabricManagerPolicy", "operated", **policy))
     try:
         wait_for(lambda: {"name": "NVFM_CONFIG_FABRIC_MODE", "value": "2"} in environment(), "our entries")
         assert environment()[0] == theirs[0]
+        wait_for(
+            lambda: "finalizers" in lab.api.get(kinds.FABRIC_MANAGER_POLICY, "operated")["metadata"], "a finalizer"
+        )
     finally:
         lab.api.delete(kinds.FABRIC_MANAGER_POLICY, "operated")
         wait_for(lambda: lab.api.get(kinds.FABRIC_MANAGER_POLICY, "operated") is None, "the policy to go")

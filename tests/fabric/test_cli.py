@@ -63,6 +63,7 @@ def test_mistakes(make_node, machine, arguments, status, words):
     assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_vgpu_mode_keeps_the_gpus_and_activates_with_virtual_functions(make_node):
     hgx = MACHINES["hgx-h100"]
     vfs = [replace(g, address=g.address[:-1] + "4", physfn=g.address, group=g.group + 100) for g in hgx.gpus]

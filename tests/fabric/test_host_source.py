@@ -145,6 +145,7 @@ def test_a_silent_fabric_manager_under_a_vm_moves_nothing(node):
     assert (node.nvidia.active(), node.nvidia.disturbed(), node.host.writes()) == ([1], [], writes)
 
 
+@pytest.mark.slow
 def test_the_mode_changes_both_ways_and_waits_for_a_vm(node):
     node.nvidia.install_on_host(enabled=True)
     whole = pool("full-passthrough")
@@ -224,6 +225,7 @@ def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_nod
         ("hgx-h100", {}, {"library": False}, "LibraryMissing", "nvidia-fabricmanager-dev"),
     ],
 )
+@pytest.mark.slow
 def test_refusals_on_the_node(make_node, machine, options, packages, reason, words):
     node = make_node(machine, **options)
     if packages:
@@ -233,6 +235,7 @@ def test_refusals_on_the_node(make_node, machine, options, packages, reason, wor
     assert words in outcome.message
 
 
+@pytest.mark.slow
 def test_an_installed_driver_is_loaded_and_a_missing_one_is_waited_for(make_node):
     installed, missing = make_node(), make_node(nvidia_driver=False)
     installed.host.unload_module("nvidia")

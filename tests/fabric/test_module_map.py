@@ -29,6 +29,7 @@ def test_the_first_format_opens(make_node):
     assert (node.reported_modules(), node.host.writes()) == (node.nvidia.modules(), [])
 
 
+@pytest.mark.slow
 def test_gpus_that_boot_on_vfio_are_asked_once_for_good(make_node):
     node = make_node(vfio_ids=["10de:2330"])
     node.serve(pool())
@@ -83,6 +84,7 @@ def test_a_rewired_board_replaces_the_map_at_the_next_boot(node):
 @pytest.mark.parametrize(
     ("module", "reason"), [(0, "WaitingForModuleMap"), (4, "ModuleMapInvalid"), (99, "ModuleMapInvalid")]
 )
+@pytest.mark.slow
 def test_a_module_id_is_never_guessed(node, module, reason):
     node.nvidia.misreport_modules({"0000:1b:00.0": module})
     outcome = node.run_pass(pool())
