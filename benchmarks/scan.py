@@ -7,8 +7,8 @@ read; one of them holds a file that stands in for a GPU's device node.
 """
 
 import argparse
-import contextlib
 import os
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -22,8 +22,12 @@ from gpu_fabric.lab.hardware import Device, Machine, SimulatedHost
 from gpu_fabric.pci import Binder, Selection, holders, scan
 
 
+def _cpu_seconds() -> float:
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
 def _best(action: Callable[[], object]) -> float:
-    return min(timeit.repeat(action, number=1, repeat=5)) * 1000
+    return min(timeit.repeat(action, timer=_cpu_seconds, number=1, repeat=3)) * 1000
 
 
 def _peak_mib(action: Callable[[], object]) -> float:
@@ -79,16 +83,16 @@ def _holders(folder: Path, most: int) -> None:
             print(f"{count:9} {ours:8.1f} {ours / count * 1000:8.0f} {_peak_mib(find):9.2f} {fuser:>9}")
     finally:
         for child in children:
-            with contextlib.suppress(OSError):
-                child.kill()
-                child.wait()
+            child.kill()
+        for child in children:
+            child.wait()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=10_000, help="each takes about 0.3 MiB")
     options = parser.parse_args()
-    print(f"Best of 5; load {os.getloadavg()[0]:.1f}")
+    print(f"CPU time, best of 3; load {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         print("functions       ms  µs each  peak MiB  lspci ms")
         for count in (250, 500, 1000, 2000):

@@ -1,8 +1,8 @@
 """A program that `Host` starts by exec. It forks the children that make the sysfs reads and writes which may block.
 
 Forking is safe here, as it is not in a caller with threads, and much cheaper than starting Python for every child.
-Each socket that arrives on standard input gets a child. A request on that socket is `r`, or `w` and the text, with two
-descriptors: the file and a locked marker. The answer is one byte of errno, then what was read.
+Each socket that arrives on standard input gets a child, which greets. A request on that socket is `r`, or `w` and the
+text, with two descriptors: the file and a locked marker. The answer is one byte of errno, then what was read.
 """
 
 # The modules beneath `os`, `signal` and `socket`, which take longer to import than the interpreter takes to start.
@@ -21,6 +21,7 @@ def _receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def _serve(channel: _socket.socket) -> None:
+    channel.send(b"+")
     while True:
         request, descriptors = _receive(channel)
         if not request:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["BlockedError", "Host", "HostError"]
 
 _PROGRAM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_START_SECONDS = 120
 _WORKER = Path(__file__).with_name("_sysfs_worker.py")
 
 
@@ -195,7 +196,13 @@ class Host:
             except ConnectionError:  # the worker was killed, and an undo may depend on this write
                 self.stop_worker()
                 _send(self._worker_channel(), b"+", theirs.fileno())
-        return ours
+        # Await its greeting, or a slow start on a busy host would count against the deadline and look like a block.
+        ours.settimeout(_START_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            if ours.recv(1):
+                return ours
+        ours.close()
+        raise OSError(errno.ECHILD, "The child process did not start", str(_WORKER))
 
     def _in_child(self, relative: str, flags: int, request: bytes, marker: Path, timeout: float) -> bytes:
         with contextlib.ExitStack() as on_failure:

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import os
+import shlex
+import sys
 
 import pytest
 
@@ -47,6 +49,15 @@ def test_a_blocked_write_outlives_its_caller_and_stays_marked(host):
     eventually(lambda: not host.is_blocked(host.path("marker")))
     assert os.read(pipe, 1 << 20) == b"text"
     os.close(pipe)
+
+
+def test_a_slow_start_does_not_count_against_the_deadline(host, monkeypatch):
+    slow = host.path("slow-python")
+    slow.write_text(f'#!/bin/sh\nsleep 1.2\nexec {shlex.quote(sys.executable)} "$@"\n')
+    slow.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(slow))
+    host.path("file").write_text("text")
+    assert host.read_in_child("file", marker=host.path("marker"), timeout=1) == "text"
 
 
 def test_programs():
