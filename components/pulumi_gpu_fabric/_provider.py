@@ -27,6 +27,7 @@ class ComponentProvider(provider.Provider):
         try:
             component = getattr(pulumi_gpu_fabric, resource_type.rpartition(":")[2])(name, dict(inputs), options)
         except pulumi.RunError as error:
+            # Shown without a traceback. The SDK fails to send it if the list is left out.
             raise pulumi.InputPropertiesError(str(error), []) from None
         outputs = {key: getattr(component, key) for key in self._resources[resource_type]["properties"]}
         return provider.ConstructResult(component.urn, outputs)
