@@ -16,7 +16,7 @@ RUN stdlib="$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))'
     && find "$stdlib" -name '*.pyc' -newer /out -print0 >/source/compiled \
     && xargs -0 -r -a /source/compiled cp --parents -t /out
 
-ARG INDEX_URL
+ARG INDEX_URL=""
 COPY pyproject.toml uv.lock ./
 COPY tools/get_uv.py tools/
 RUN env ${INDEX_URL:+"PIP_INDEX_URL=$INDEX_URL"} python3 tools/get_uv.py /source/uv
@@ -41,7 +41,8 @@ RUN python3 -m compileall -q -j 0 --invalidation-mode checked-hash -s /out -p / 
     && chmod +x /out/usr/local/bin/gpu-fabric \
     && chmod -R u=rwX,go=rX /out
 
-FROM ${BASE}
+# Without the flag, buildah 1.28 reuses the first stage's base and labels it as the other platform.
+FROM --platform=$TARGETPLATFORM ${BASE}
 LABEL org.opencontainers.image.title="gpu-fabric" \
     org.opencontainers.image.description="The node agent, the controller and the host commands of gpu-fabric" \
     org.opencontainers.image.licenses="Apache-2.0"

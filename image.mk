@@ -3,6 +3,9 @@
 image: export ENGINE ?= $(firstword $(foreach engine,podman buildah docker,$(shell command -v $(engine))))
 image: export PLATFORMS ?= linux/amd64,linux/arm64
 
+# buildah 1.28 and podman 4.3 do not tell the first stage which platform they run on.
+builder_platform = linux/$(patsubst x86_64,amd64,$(patsubst aarch64,arm64,$(shell uname -m)))
+
 .PHONY: image
 image: ## Build the image of the agent and the controller, and push it as IMAGE
 	@set -e; \
@@ -18,7 +21,7 @@ image: ## Build the image of the agent and the controller, and push it as IMAGE
 	  podman | buildah) \
 	    list="localhost/gpu-fabric-build:$$$$"; \
 	    trap '"$$ENGINE" manifest rm "$$list" >/dev/null 2>&1 || true' EXIT; \
-	    "$$ENGINE" build "$$@" --manifest "$$list" .; \
+	    "$$ENGINE" build "$$@" --build-arg "BUILDPLATFORM=$(builder_platform)" --manifest "$$list" .; \
 	    "$$ENGINE" manifest push --all $(PUSH_FLAGS) "$$list" "docker://$$IMAGE" ;; \
 	  *) fail "ENGINE is $$ENGINE; choose podman, buildah or docker" ;; \
 	esac; \

@@ -98,15 +98,15 @@ def test_the_host_commands_bind_and_restore_a_simulated_host(root):
     assert json.loads(command("doctor", "--json"))
     command("bind", "--all")
     assert {host.drivers()[gpu.address] for gpu in host.layout.gpus} == {"vfio-pci"}
-    command("restore")
+    command("restore", "--all")
     assert host.drivers() == before
 
 
-@pytest.mark.parametrize("command", ["render", "node-image"])
+@pytest.mark.parametrize("command", [["render"], ["node-image", "--pool=vms"]])
 def test_it_prints_what_the_whole_package_prints(root, command):
     stack = shutil.copy(REPOSITORY / "stacks/Pulumi.bottlerocket.yaml", root / "tmp")
-    outside = run(sys.executable, "-m", "gpu_fabric", command, stack).stdout
-    assert run_in(root, "gpu-fabric", command, "/tmp/Pulumi.bottlerocket.yaml").stdout == outside != ""
+    outside = run(sys.executable, "-m", "gpu_fabric", *command, stack).stdout
+    assert run_in(root, "gpu-fabric", *command, "/tmp/Pulumi.bottlerocket.yaml").stdout == outside != ""
 
 
 def test_a_mirror_whose_wheels_differ_from_the_lock_stops_the_build(builder, root, tmp_path):

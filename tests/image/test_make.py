@@ -52,10 +52,13 @@ def _pushed_platforms(builder, registry, tag, *variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["buildah", "podman"])
-def test_it_pushes_both_platforms_and_each_runs(builder, registry, engine):
-    images = _pushed_platforms(builder, registry, engine, f"ENGINE={engine}")
-    assert images.keys() == _ELF_MACHINES.keys()
+@pytest.mark.parametrize(
+    ("engine", "variables", "architectures"),
+    [("buildah", [], {"amd64", "arm64"}), ("podman", ["PLATFORMS=linux/arm64"], {"arm64"})],
+)
+def test_it_pushes_each_platform_with_its_own_code(builder, registry, engine, variables, architectures):
+    images = _pushed_platforms(builder, registry, engine, f"ENGINE={engine}", *variables)
+    assert images.keys() == architectures
     for architecture, image in images.items():
         root = builder.root_of(image, _PLAIN_HTTP, f"--arch={architecture}")
         native = [root / "usr/bin/python3", *root.glob("opt/gpu-fabric/**/*.so")]
