@@ -60,7 +60,7 @@ def render() -> str:
 
     for model in _ROOTS:
         class_for(model, ())
-    return "\n\n".join([_HEADER, f"__all__ = {sorted(classes)!r}", *classes.values()]) + "\n"
+    return "\n\n".join([f"{_HEADER}\n__all__ = {sorted(classes)!r}", *classes.values()]) + "\n"
 
 
 def _docstring(text: str | None) -> str:

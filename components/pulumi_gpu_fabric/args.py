@@ -5,7 +5,6 @@ from typing import Literal, Required, TypedDict
 
 from pulumi import Input
 
-
 __all__ = [
     "ControllerArgs",
     "DevicePluginArgs",
