@@ -70,9 +70,11 @@ class _Companion(Component):
         declared = (
             _registry.declare(self, title, self._kind, pool_id) if isinstance(pool_id, str) else _registry.Declared()
         )
-        live = _objects.read(self, f"{name}-pool", "GpuPool", pool_id if declared.id is None else declared.id)
+        pool_now = pool_id if declared.id is None else declared.id
+        live = _objects.read(self, f"{name}-pool", "GpuPool", pool_now, secret=True)  # its own stack may hold secrets
+        spec, status = map(pulumi.Output.unsecret, (live.spec, live.status))
         given = arguments.derive(lambda model: lambda: model)  # Pulumi would take a bare model apart
-        whole = pulumi.Output.all(given, live.spec, live.status).apply(
+        whole = pulumi.Output.all(given, spec, status).apply(
             lambda parts: self._assemble(title, parts[0](), parts[1], parts[2] or {}, arguments.has_outputs)
         )
         stand_in = {"name": outline.pool, "nodeSelector": {_inputs.PENDING: "true"}}
@@ -81,8 +83,10 @@ class _Companion(Component):
         secret = arguments.has_outputs
         created = _objects.create(self, name, objects, outline, awaited=True, secret=secret)[wanted.WANTED_ROLE]
         declared.id = created.id.apply(lambda _: pool_id)  # what this program declares next sees the pool with this
-        status = _verdict.judge(self, name, self._kind, created, outline, secret=secret)
-        self._finish(status=status, pool=_verdict.once_judged(status, created, whole.apply(lambda both: both["pool"])))
+        verdict = _verdict.judge(self, name, self._kind, created, outline, secret=secret)
+        self._finish(
+            status=verdict, pool=_verdict.once_judged(verdict, created, whole.apply(lambda both: both["pool"]))
+        )
 
     def _assemble(self, title: str, given: _Standalone, spec: Object, status: Object, secret: bool) -> Object:
         if any(each["kind"] == self._kind for each in spec.get("expects", ())):

@@ -54,6 +54,18 @@ class FabricSteps:
         """After the drivers are restored: free the partitions, and leave the host's Fabric Manager as it was found."""
         return self._worker.run("release", self._judge_release)
 
+    def workloads(self, pool: PoolSpec) -> list[str]:
+        """In vGPU mode a VM holds a virtual function that is not ours to see, so an active partition stands for it."""
+        source = self._setup.partitioned_source()
+        if roles.fabric_mode(pool) != "vgpu" or not source:
+            return []
+        _, board = self._open(source)
+        try:
+            active = [partition.id for partition in board.table() if partition.active]
+        except FabricError:
+            active = [activation.id for activation in board.activations()]
+        return [f"vGPU partition {id_}" for id_ in sorted(active)]
+
     def board(self) -> Board | None:
         """In shared mode, once there is a module map. It stays while Fabric Manager is down."""
         fabric = self._fabric

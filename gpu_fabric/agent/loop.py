@@ -16,7 +16,7 @@ from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.spec import SpecError, names
-from gpu_fabric.spec.node import GpuNodeSpec
+from gpu_fabric.spec.node import GpuNodeSpec, bare_pool
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Agent:
 
     def _observe(self, gpu_node: Object) -> Observation:
         try:
-            return self._node.converge(GpuNodeSpec.parse(gpu_node["spec"]))
+            return self._node.converge(_understood(gpu_node["spec"]))
         except SpecError as error:
             causes = "; ".join(map(str, error.problems))
             outcome = Outcome("failed", "SpecNotUnderstood", f"{causes}. Run the image of the SDK's own version.")
@@ -115,3 +115,13 @@ class Agent:
 
     def _patch_node_status(self, patch: Object) -> None:
         self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status")
+
+
+def _understood(spec: Object) -> GpuNodeSpec:
+    """The controller has applied the rules across keys, and a stored pool outlives a change to them."""
+    try:
+        return GpuNodeSpec.parse(spec, provisional=True)
+    except SpecError:
+        if spec["intent"] == "Serve":
+            raise
+        return GpuNodeSpec.parse(spec | {"pool": bare_pool(spec["pool"]["name"])})

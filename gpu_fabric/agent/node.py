@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpu_fabric import pci
@@ -17,7 +17,8 @@ from gpu_fabric.spec.fabric import FabricStatus
 from gpu_fabric.spec.node import GpuNodeSpec, Phase
 from gpu_fabric.spec.status import listing
 
-_SILENT_KUBELET_SECONDS = 120
+_KUBELET_SECONDS = 120
+_STEPS_WITH_KUBELET = ("Published", "Drained", "Withdrawn")  # Fabric Manager's steps have waits of their own
 _FOREIGN_WORKLOAD_SECONDS = 60
 _PHASE_BY_STATE: dict[str, Phase] = {"working": "Converging", "blocked": "Blocked", "failed": "Failed"}
 _PHASE_BY_INTENT: dict[str, Phase] = {"Serve": "Ready", "Observe": "Idle", "Drain": "Idle", "Release": "Released"}
@@ -60,7 +61,7 @@ class Node:
         self._publishing = Publishing(host, state_dir, pod=pod, patch_node_status=patch_status, wake=wake)
         self._fabric = FabricSteps(host, state_dir, self._binder, self._publishing.held)
         self._withdrawn = False
-        self._kubelet_silent_since: float | None = None
+        self._working_since: dict[tuple[str, str], float] = {}
         self._foreign_workloads: tuple[float, list[str]] = (0.0, [])
 
     def close(self) -> None:
@@ -78,6 +79,7 @@ class Node:
                 self._release(spec.pool, seen)
         except HostError as error:
             seen.record("HostReady", Outcome("failed", pci.Reason.HOST_UNUSABLE, str(error)))
+        self._end_long_waits(seen)
         seen.holders = {
             address: grant.pod for grant in self._publishing.grants() if grant.pod for address in grant.addresses
         }
@@ -86,6 +88,19 @@ class Node:
         if spec.intent == "Serve":
             seen.workloads = sorted({*seen.workloads, *seen.holders.values()})
         return seen
+
+    def _end_long_waits(self, seen: Observation) -> None:
+        now = time.monotonic()
+        working = [
+            (step, o.reason) for step, o in seen.steps.items() if o.state == "working" and step in _STEPS_WITH_KUBELET
+        ]
+        self._working_since = {key: self._working_since.get(key, now) for key in working}
+        for (step, _), since in self._working_since.items():
+            if now - since > _KUBELET_SECONDS:
+                advice = f"Still so after {_KUBELET_SECONDS} s: check that the kubelet runs, and keeps its sockets in /var/lib/kubelet."
+                seen.steps[step] = replace(
+                    seen.steps[step], state="failed", message=f"{seen.steps[step].message} {advice}"
+                )
 
     def _look(self, pool: PoolSpec, seen: Observation) -> pci.Inventory:
         inventory = seen.inventory = self._binder.scan()
@@ -146,22 +161,15 @@ class Node:
             self._offer(pool, seen, draining=True)
         workloads = self._publishing.workloads(pool, inventory)
         if workloads is None:
-            return seen.record("Drained", self._await_kubelet())
-        self._kubelet_silent_since = None
-        seen.workloads = workloads
+            message = "waiting for the kubelet to say which pods have GPUs"
+            return seen.record("Drained", Outcome("working", "AskingKubelet", message))
+        workloads = seen.workloads = [*workloads, *self._fabric.workloads(pool)]
         if not workloads:
             return seen.record("Drained", Outcome("done", "Idle"))
         if spec.intent != "Observe":
             self._fabric.prepare(pool)  # their partitions must still outlive a restart of Fabric Manager
         message = f"waiting for {listing(workloads)} to end; nothing is evicted, so stop them when it suits"
         return seen.record("Drained", Outcome("blocked", "WorkloadsRunning", message))
-
-    def _await_kubelet(self) -> Outcome:
-        self._kubelet_silent_since = self._kubelet_silent_since or time.monotonic()
-        if time.monotonic() - self._kubelet_silent_since < _SILENT_KUBELET_SECONDS:
-            return Outcome("working", "AskingKubelet", "waiting for the kubelet to say which pods have GPUs")
-        message = "the kubelet does not say which pods have GPUs; check /var/lib/kubelet/pod-resources/kubelet.sock"
-        return Outcome("failed", "KubeletSilent", message)
 
     def _release(self, pool: PoolSpec, seen: Observation) -> None:
         self._withdrawn = seen.record("Withdrawn", self._publishing.withdraw(self._fabric.board()))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpu_fabric.controller.node_state import PUBLISHERS, NodeState, daemon_set_of
 from gpu_fabric.controller.pools import Pool, applies
-from gpu_fabric.controller.snapshot import Snapshot, Write, delete, is_deleting, patch, write
+from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, delete, is_deleting, patch, write
 from gpu_fabric.kube import events
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
@@ -58,6 +58,11 @@ def _in_use(obj: Object, pools: Mapping[str, Pool], states: list[NodeState]) -> 
     pool = pools.get(name)
     if pool and any(each["kind"] == obj["kind"] and applies(each, pool.obj) for each in pool.companions):
         return False  # the other half of a double declaration takes over
+    if pool and not pool.deleting:
+        # Its nodes have their settings, and its DaemonSet has a finalizer of its own, so an update need not wait.
+        dropped_inline = obj["kind"] == "FabricManagerPolicy" and names.INLINE_ANNOTATION in annotations_of(obj)
+        if dropped_inline or pool.mismatch:  # a mismatch is mended only by an update after this deletion
+            return False
     key = "fabricManager" if obj["kind"] == "FabricManagerPolicy" else "dra"
     return any(state.gpu_node and state.pool_name == name and key in state.gpu_node["spec"]["pool"] for state in states)
 

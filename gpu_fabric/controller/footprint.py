@@ -29,15 +29,18 @@ class Footprint:
     offer: object
 
 
-def footprint(pool: Object) -> Footprint:
-    """From a pool as data. Raises `SpecError`."""
-    return _footprint(json.dumps({k: v for k, v in pool.items() if k not in _PACING_KEYS}, sort_keys=True))
+def footprint(pool: Object, *, stored: bool = False) -> Footprint:
+    """From a pool as data. Raises `SpecError`. What a node has `stored` passed the rules of its day, and stands."""
+    found = _footprint(json.dumps({k: v for k, v in pool.items() if k not in _PACING_KEYS}, sort_keys=True), True)
+    if not stored:
+        _footprint(json.dumps(found.data, sort_keys=True), False)
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _footprint(text: str) -> Footprint:
+def _footprint(text: str, provisional: bool) -> Footprint:
     data = json.loads(text)
-    spec = PoolSpec.parse(data)
+    spec = PoolSpec.parse(data, provisional=provisional)
     binder, publisher = roles.binder(spec), roles.publisher(spec)
     settings = fabric_rules.host_settings(spec)
     driver, publisher_daemon_set = driver_label(spec), publisher_daemon_set_name(spec)

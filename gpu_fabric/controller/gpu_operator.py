@@ -101,6 +101,9 @@ def _plan_object(target: Object, pools: list[PoolSpec], served: Mapping[str, _La
             "OperatorDriverShared", f"also serves nodes outside the pool, such as {min(outsiders)}; {_OWN_DRIVER}"
         )
 
+    if not ours and any(names.POOL_LABEL not in labels for labels in served.values()):
+        wanted = live  # nobody drains those nodes, so their drivers must not restart: only our claim goes
+
     metadata = {
         "resourceVersion": target["metadata"].get("resourceVersion"),
         "annotations": {ANNOTATION: json.dumps(new_record, sort_keys=True) if ours else None},
@@ -164,3 +167,9 @@ def _selects(selector: _Labels, labels: _Labels) -> bool:
 
 def _title(target: Object) -> str:
     return f"{target['kind']} {target['metadata']['name']}"
+
+
+def environment_for(labels: _Labels, objects: Sequence[Object]) -> list[Object] | None:
+    """The environment that the operator's driver pod gets on a node with these labels. None where it has no pod."""
+    title = _driver_for(labels, objects)
+    return next((_driver_spec(each).get("env") or [] for each in objects if _title(each) == title), None)

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,7 @@ _WRITERS = 8
 _UNSETTLED_SECONDS = 2.0
 _RETRY_SECONDS = 1.0
 _PROGRESS_SECONDS = 1.0
+_STUMBLE_SECONDS = 60.0
 _SHORTEST_PAUSE_SECONDS = 0.02
 _PASSING = (0, 404, 409, 429)  # the next pass sees the object as it really is
 
@@ -36,6 +38,7 @@ class Controller:
         self._planner = Planner(pod_deadline_seconds)
         self._election = Election(api, namespace, names.CONTROLLER, identity, self._wake.set)
         self._refused: dict[tuple[str, str], str] = {}
+        self._failing_since: dict[tuple[str, str], float] = {}
         self._progress_written = 0.0
         self._plan = Plan()
         self.metrics = ControllerMetrics(lambda: self._plan if self._election.leading else None)
@@ -62,6 +65,10 @@ class Controller:
         } | ({"kubevirts": kinds.KUBEVIRT} if manage_kubevirt else {})
         for key, kind in foreign.items():
             self._informers[key] = Informer(api, kind, wake, optional=True, trim=_without_status)
+        nvidias = f"spec.driver={resources.DRA_DRIVER}"
+        self._informers["slices"] = Informer(
+            api, kinds.RESOURCE_SLICE, wake, optional=True, trim=_trim_slice, fieldSelector=nvidias
+        )
         self._informer_by_kind = {informer.kind: informer for informer in self._informers.values()}
 
     @property
@@ -92,7 +99,10 @@ class Controller:
         """Returns how soon to look again even if no event comes."""
         began = time.monotonic()
         objects = {key: informer.objects() for key, informer in self._informers.items()}
-        snapshot = Snapshot(time.time(), **objects, every_pod_on=self._every_pod_on, slices_of=self._slices_of)
+        slices = defaultdict(list)
+        for each in objects.pop("slices").values():
+            slices[each["spec"].get("nodeName")].append(each)
+        snapshot = Snapshot(time.time(), **objects, every_pod_on=self._every_pod_on, slices_of=slices.__getitem__)
         try:
             plan = self._plan = self._planner.plan(snapshot, self._refused)
         except ApiError as error:
@@ -138,14 +148,20 @@ class Controller:
             except ApiError as error:
                 passing = error.code in _PASSING
                 _log.log(logging.DEBUG if passing else logging.ERROR, "%s %s %s: %s", *_subject(write), error)
-                if not passing:
+                if not passing and self._persists(write, error):
                     self._refused[write.kind.name, write.name] = str(error)
                 self.metrics.writes.labels(write.kind.name, "failed").inc()
                 return False
+            self._failing_since.pop((write.kind.name, write.name), None)
             self.metrics.writes.labels(write.kind.name, "ok").inc()
             if write.kind != kinds.EVENT and write.verb != "status":
                 _log.info("%s %s %s", *_subject(write))
         return True
+
+    def _persists(self, write: Write, error: ApiError) -> bool:
+        """A server that stumbles must not fail an update, but a webhook that is down for good must be named."""
+        since = self._failing_since.setdefault((write.kind.name, write.name), time.monotonic())
+        return (error.code < 500 and error.code != 401) or time.monotonic() - since > _STUMBLE_SECONDS
 
     def _write(self, write: Write) -> None:
         informer = self._informer_by_kind.get(write.kind)
@@ -165,16 +181,6 @@ class Controller:
 
     def _every_pod_on(self, node: str) -> list[Object]:
         return self._api.items(kinds.POD, fieldSelector=f"spec.nodeName={node}")
-
-    def _slices_of(self, node: str) -> list[Object]:
-        selector = f"spec.nodeName={node},spec.driver={resources.DRA_DRIVER}"
-        try:
-            found = self._api.items(kinds.RESOURCE_SLICE, fieldSelector=selector)
-        except ApiError as error:
-            if error.code == 404:  # a cluster from before DRA
-                return []
-            raise
-        return [each | {"apiVersion": kinds.RESOURCE_SLICE.api_version, "kind": "ResourceSlice"} for each in found]
 
 
 def _subject(write: Write) -> tuple[str, str, str]:
@@ -213,6 +219,10 @@ def _trim_gpu_node(gpu_node: Object) -> Object:
     return gpu_node | {
         "status": {k: v for k, v in gpu_node["status"].items() if k not in ("conditions", "devices", "fabric")}
     }
+
+
+def _trim_slice(resource_slice: Object) -> Object:
+    return resource_slice | {"spec": _only(resource_slice["spec"], "nodeName")}
 
 
 def _trim_pod(pod: Object) -> Object:

@@ -13,6 +13,7 @@ from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import revision_of
 from gpu_fabric.spec import names
 
+ABANDON_SECONDS = 300
 PUBLISHERS = ("dra-driver", "device-plugin")
 
 _HOPELESS = {
@@ -62,9 +63,10 @@ class NodeState:
     def reachable(self) -> bool:
         return bool(self._ready.get("status") == "True")
 
-    def unreachable_seconds(self, now: float) -> float:
+    def is_lost(self, now: float) -> bool:
+        """Unreachable for so long that no deletion waits for it."""
         since = self._ready.get("lastTransitionTime") or self.node["metadata"]["creationTimestamp"]
-        return 0 if self.reachable else now - clock.seconds_of(since)
+        return not self.reachable and now - clock.seconds_of(since) > ABANDON_SECONDS
 
     @property
     def phase(self) -> str | None:
@@ -82,16 +84,29 @@ class NodeState:
         return bool(self.status.get("workloads"))
 
     @property
+    def takes_turn(self) -> bool:
+        """Whether its change, under way or about to begin, counts against maxUnavailable."""
+        if self.gpu_node and self.changing:
+            return annotations_of(self.gpu_node)[names.CHANGING_ANNOTATION] == "paced"
+        return self.offers_gpus
+
+    @property
+    def has_nvidia_resources(self) -> bool:
+        allocatable = self.node["status"].get("allocatable", {})
+        return any(key.startswith("nvidia.com/") and count != "0" for key, count in allocatable.items())
+
+    @property
     def offers_gpus(self) -> bool:
         """Through anyone's publisher. A node that is to be taken over from the GPU Operator counts as one that does."""
-        allocatable = self.node["status"].get("allocatable", {})
+        ours = names.PUBLISHER_LABEL in self.labels or any(self.status.get("offered", {}).values())
+        if (self.intent, self.status.get("phase")) == ("Serve", "Blocked"):
+            return ours  # we stand back there, so no change of ours takes anything away
         return (
-            self.intent == "Observe"
+            ours
+            or self.intent == "Observe"
             or self.status.get("phase") == "Ready"
-            or names.PUBLISHER_LABEL in self.labels
-            or any(self.status.get("offered", {}).values())
             or self.busy
-            or any(key.startswith("nvidia.com/") and count != "0" for key, count in allocatable.items())
+            or self.has_nvidia_resources
         )
 
     def pods_of(self, *components: str) -> list[Object]:
@@ -129,6 +144,10 @@ def _without_image(message: str, container: Object) -> str:
 
 def daemon_set_of(pod: Object) -> str:
     return str(pod["metadata"]["labels"].get("app.kubernetes.io/name", ""))
+
+
+def pod_names(pods: list[Object]) -> list[str]:
+    return [pod["metadata"]["name"] for pod in pods]
 
 
 def is_ready(pod: Object) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from gpu_fabric.controller import finalizers, gpu_operator, kubevirt, rollout, summary
 from gpu_fabric.controller.footprint import Footprint, footprint
+from gpu_fabric.controller.health import Patience
 from gpu_fabric.controller.node_state import NodeState, Verdict, node_of
 from gpu_fabric.controller.pools import Pool, assemble
 from gpu_fabric.controller.snapshot import Snapshot, Write, delete, is_deleting, patch
-from gpu_fabric.controller.transition import AT_GATE, Patience, Step, Transition
+from gpu_fabric.controller.transition import AT_GATE, Step, Transition
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import SpecError, names
 from gpu_fabric.spec.status import listing
@@ -43,9 +44,16 @@ class Planner:
         plan = Plan()
         pools = plan.pools = assemble(snapshot)
         states = self._node_states(snapshot, pools)
-        driver_patches = _operator_driver_patches(snapshot, pools)
+        needed = _operator_driver_patches(snapshot, pools)
+        held = {name for name, pool in pools.items() if pool.held and not pool.deleting}
+        driver_patches = [each for each in needed if held.isdisjoint(each.pools)]
         gated = {node for each in driver_patches for node in each.nodes}
-        steps = rollout.pace([self._transition(s, snapshot, pools, s.name in gated) for s in states], pools)
+        stalled = _stalled_restarts(driver_patches, states)
+        transitions = [
+            Transition(state, snapshot, self._patience, gated=state.name in gated, stalled=stalled.get(state.name))
+            for state in states
+        ]
+        steps = rollout.pace(transitions, pools)
 
         plan.nodes = [step.writes for step in steps.values()]
         plan.nodes += [[delete(obj)] for name, obj in snapshot.gpu_nodes.items() if name not in snapshot.nodes]
@@ -57,11 +65,12 @@ class Planner:
                 steps |= {node: restarting for node in each.nodes if node in steps}
         kubevirt_writes = _kubevirt_writes(snapshot, pools, states)
         plan.shared += kubevirt_writes
-        untidy = {name for each in driver_patches for name in each.pools}
+        untidy = {name for each in needed for name in each.pools}
         wanted = [*snapshot.pools.values(), *snapshot.policies.values(), *snapshot.dra_drivers.values()]
+        holding = [state for state in states if not (state.owner and state.is_lost(snapshot.now))]
         for obj in wanted:
             tidy = not kubevirt_writes and _pool_name(obj) not in untidy
-            plan.shared.append(finalizers.for_wanted(obj, pools, states, tidy=tidy))
+            plan.shared.append(finalizers.for_wanted(obj, pools, holding, tidy=tidy))
         plan.shared += finalizers.for_daemon_sets(snapshot, states)
         for installation in snapshot.installations.values():
             plan.shared.append(finalizers.for_installation(installation, snapshot, tidy=not kubevirt_writes))
@@ -103,12 +112,6 @@ class Planner:
             pools[younger].warnings.append(overlap)
         return states
 
-    def _transition(self, state: NodeState, snapshot: Snapshot, pools: Mapping[str, Pool], gated: bool) -> Transition:
-        holder = pools.get(state.pool_name)
-        urgent = holder is None or holder.deleting or any(map(is_deleting, holder.companions))
-        held = state.owner is not None and state.owner.held
-        return Transition(state, snapshot, self._patience, held=held, urgent=urgent, gated=gated)
-
     def _summarize(
         self,
         plan: Plan,
@@ -149,7 +152,7 @@ def _pool_name(obj: Object) -> str:
 
 def _readable_footprint(gpu_node: Object) -> Footprint | None:
     try:
-        return footprint(gpu_node["spec"]["pool"])
+        return footprint(gpu_node["spec"]["pool"], stored=True)
     except SpecError:
         return None
 
@@ -174,8 +177,18 @@ def _operator_driver_patches(snapshot: Snapshot, pools: Mapping[str, Pool]) -> l
     planned = gpu_operator.plan(objects, specs, labels)
     for name, problem in planned.problems.items():
         pools[name].errors.append(f"{problem.reason}: {problem.message}")
-    held = {name for name, pool in pools.items() if pool.held and not pool.deleting}
-    return [each for each in planned.patches if held.isdisjoint(each.pools)]
+    return planned.patches
+
+
+def _stalled_restarts(patches: list[gpu_operator.Patch], states: list[NodeState]) -> dict[str, Verdict]:
+    """Nodes that share a driver are drained together, so none is while one of them cannot follow."""
+    stalled = {}
+    for each in patches:
+        sharing = [state for state in states if state.name in each.nodes]
+        if dead := [state.name for state in sharing if not state.reachable]:
+            message = f"its driver restarts together with that of {listing(dead)}; mend or delete what is unreachable"
+            stalled |= {state.name: Verdict("waiting", "SharedDriver", message) for state in sharing if state.reachable}
+    return stalled
 
 
 def _kubevirt_writes(snapshot: Snapshot, pools: Mapping[str, Pool], states: list[NodeState]) -> list[list[Write]]:

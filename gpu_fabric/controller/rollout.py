@@ -24,7 +24,7 @@ def pace(transitions: list[Transition], pools: Mapping[str, Pool]) -> dict[str, 
         names = [pool.name for pool in _pools_of(transition, pools)]
         if step and step.verdict.state == "failed":  # it counts against maxFailed instead
             failed.update(names)
-        elif step and (transition.state.changing or transition.wants_slot):
+        elif step and (transition.state.changing or transition.wants_slot) and transition.state.takes_turn:
             taken.update(names)
             moving.update(names if step.verdict.state != "waiting" else ())
 

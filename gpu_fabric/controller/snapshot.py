@@ -1,7 +1,7 @@
 """What one pass reads, and the writes that it asks for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpu_fabric.kube.api import Object
@@ -25,9 +25,9 @@ class Snapshot:
     cluster_policies: Mapping[str, Object] = field(default_factory=dict)
     gpu_clusters: Mapping[str, Object] = field(default_factory=dict)
     nvidia_drivers: Mapping[str, Object] = field(default_factory=dict)
+    slices_of: Callable[[str], list[Object]] = lambda node: []
     # Asked of the API server, and only about a node that is being handed over: too many to be worth a watch.
     every_pod_on: Callable[[str], list[Object]] = lambda node: []
-    slices_of: Callable[[str], list[Object]] = lambda node: []
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ def delete(obj: Object, *, unchanged: bool = False) -> Write:
     return Write(
         "delete", kind_of(obj), metadata["name"], {"preconditions": preconditions}, metadata.get("namespace", "")
     )
+
+
+def force_delete(pod: Object) -> Write:
+    ordinary = delete(pod)
+    return replace(ordinary, body=ordinary.body | {"gracePeriodSeconds": 0})
 
 
 def is_deleting(obj: Object) -> bool:

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from gpu_fabric.controller import gpu_operator
 from gpu_fabric.controller.footprint import Footprint
 from gpu_fabric.controller.snapshot import Snapshot, annotations_of
 from gpu_fabric.kube.api import Object
@@ -46,6 +47,25 @@ def remaining_pods(node: Object, pool: Footprint, snapshot: Snapshot) -> list[st
         for pod in snapshot.every_pod_on(node["metadata"]["name"])
         if {key for key in pod["spec"].get("nodeSelector", ()) if key.startswith(_PREFIX)} - _kept(pool)
     )
+
+
+def outdated_driver_pods(node: Object, snapshot: Snapshot) -> list[str]:
+    """The operator's driver pods that predate Fabric Manager's settings. Their successors will unbind every GPU."""
+    objects = [*snapshot.cluster_policies.values(), *snapshot.nvidia_drivers.values()]
+    wanted = gpu_operator.environment_for(node["metadata"].get("labels", {}), objects)
+    if wanted is None:
+        return []
+    return [
+        f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+        for pod in snapshot.every_pod_on(node["metadata"]["name"])
+        if f"{_PREFIX}driver" in pod["spec"].get("nodeSelector", ())
+        and _fabric_settings(e for each in pod["spec"]["containers"] for e in each.get("env", ()))
+        != _fabric_settings(wanted)
+    ]
+
+
+def _fabric_settings(environment: Iterable[Object]) -> dict[str, object]:
+    return {entry["name"]: entry.get("value", "") for entry in environment if entry["name"].startswith("NVFM_CONFIG_")}
 
 
 def opt_out(node: Object, pool: Footprint | None, snapshot: Snapshot) -> tuple[Changes, str | None]:

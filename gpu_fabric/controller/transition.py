@@ -3,24 +3,19 @@
 from typing import Literal, NamedTuple
 
 from gpu_fabric.controller import marks, takeover
-from gpu_fabric.controller.footprint import Footprint
-from gpu_fabric.controller.node_state import PUBLISHERS, NodeState, Verdict, advice_for, is_ready
-from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, delete, is_deleting, write
+from gpu_fabric.controller.footprint import Footprint, footprint
+from gpu_fabric.controller.health import Patience, judge
+from gpu_fabric.controller.node_state import ABANDON_SECONDS, PUBLISHERS, NodeState, Verdict, pod_names
+from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, delete, force_delete, is_deleting, write
 from gpu_fabric.kube.api import Object
-from gpu_fabric.manifests.common import labels, revision_of
+from gpu_fabric.manifests.common import labels
 from gpu_fabric.spec import names, resources
+from gpu_fabric.spec.node import bare_pool
 from gpu_fabric.spec.status import listing
-
-ABANDON_SECONDS = 300
 
 Need = Literal["drain", "release"]
 
 AT_GATE = Verdict("waiting", "SharedDriver", "the GPU Operator restarts this driver once all of its nodes are idle")
-
-_VERDICT_BY_PHASE: dict[str | None, Literal["progressing", "waiting", "failed"]] = {
-    "Blocked": "waiting",
-    "Failed": "failed",
-}
 
 
 class Step(NamedTuple):
@@ -28,40 +23,24 @@ class Step(NamedTuple):
     writes: list[Write]
 
 
-class Patience:
-    """How long each node has been waiting for a pod. Kept in memory: a new leader starts counting again."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._since: dict[tuple[str, ...], float] = {}
-        self._asked: set[tuple[str, ...]] = set()
-
-    def exhausted(self, now: float, *key: str) -> bool:
-        self._asked.add(key)
-        return now - self._since.setdefault(key, now) > self.seconds
-
-    def end_pass(self) -> None:
-        self._since = {key: self._since[key] for key in self._asked}
-        self._asked = set()
-
-
 class Transition:
     """`verdict` says how the node stands, and `step` what to write. `wants_slot` asks for a turn in the rollout."""
 
     def __init__(
-        self, state: NodeState, snapshot: Snapshot, patience: Patience, *, held: bool, urgent: bool, gated: bool
+        self, state: NodeState, snapshot: Snapshot, patience: Patience, *, gated: bool, stalled: Verdict | None
     ) -> None:
-        """A `held` node starts no change. On an `urgent` one a deletion is waiting. A `gated` one has a driver that
-        the GPU Operator is about to restart, together with every other node that shares it."""
+        """A `gated` node has a driver that the GPU Operator is about to restart, together with every other node that
+        shares it. `stalled` says why that cannot begin yet."""
         self.state = state
         self.gated = gated
         self._snapshot = snapshot
         self._patience = patience
-        self._held = held
-        self._urgent = urgent
-        self.need = None if held or state.gpu_node is None else self._need()
-        self._old_agents = [] if held else state.outdated("agent")
-        self.verdict = self._judge()
+        self._held = stalled is not None or (state.owner is not None and state.owner.held)
+        self.need = None if self._held or state.gpu_node is None else self._need()
+        # A node that is leaving keeps an agent that works: the new image may be why the pool is being destroyed.
+        keeps_agent = self._held or (state.owner is None and not state.why_pod_cannot_start("agent"))
+        self._old_agents = [] if keeps_agent else state.outdated("agent")
+        self.verdict = stalled or judge(state, snapshot, patience)
 
     @property
     def wants_slot(self) -> bool:
@@ -71,9 +50,10 @@ class Transition:
         state = self.state
         if state.gpu_node is None:
             return self._enrol()
-        if self.need and self._urgent and state.unreachable_seconds(self._snapshot.now) > ABANDON_SECONDS:
+        if state.owner is None and state.is_lost(self._snapshot.now):
             message = f"unreachable for over {ABANDON_SECONDS} s, so it is let go with its GPUs as they are"
-            return Step(Verdict("progressing", "Abandoned", message), self._leave())
+            # No kubelet will confirm that its pods have gone, and they would keep the namespace from going.
+            return Step(Verdict("progressing", "Abandoned", message), [*self._leave(), *map(force_delete, state.pods)])
         if state.reachable and (admitted or state.changing) and (step := self._advance()):
             return step
         if not self._held and not self.need and state.target and not self._has(state.target, "Serve"):
@@ -142,13 +122,13 @@ class Transition:
         if self.need == "release" and state.intent != "Release":
             return Step(Verdict("progressing", "Releasing"), [self._gpu_node_write(spec | {"intent": "Release"}, True)])
         if self.need == "release" and (state.pods_of("driver") or names.DRIVER_LABEL in state.labels):
-            return self._await_pods("DriverLeaving", self._names(state.pods_of("driver")))
+            return self._await_pods("DriverLeaving", pod_names(state.pods_of("driver")))
         return self._leaving_operator() or self._arrive()
 
     def _leaving_publisher(self) -> Step | None:
         state = self.state
         if state.pods_of(*PUBLISHERS) or names.PUBLISHER_LABEL in state.labels:
-            return self._await_pods("PublisherLeaving", self._names(state.pods_of(*PUBLISHERS)))
+            return self._await_pods("PublisherLeaving", pod_names(state.pods_of(*PUBLISHERS)))
         publisher = state.current.publisher if state.current and state.intent != "Observe" else None
         if publisher == "dra":
             return self._withdraw_slices()
@@ -190,12 +170,15 @@ class Transition:
         target = self.state.target
         if target is None:
             return Step(Verdict("progressing", "Leaving"), self._leave())
+        if target.keeps_operator_driver and (pods := takeover.outdated_driver_pods(self.state.node, self._snapshot)):
+            late = self._patience.exhausted(self._snapshot.now, self.state.name, "DriverRestarting")
+            message = f"waiting for the GPU Operator to replace {listing(pods)}; delete that pod if it does not"
+            return Step(Verdict("waiting" if late else "progressing", "DriverRestarting", message), [])
         return self._respecify(target, "Serve", True, "Converging")
 
     def _leave(self) -> list[Write]:
         assert self.state.gpu_node is not None
-        gone = delete(self.state.gpu_node, unchanged=True)
-        return [gone] if self.state.owner else [gone, *marks.unmark(self.state.node, self._snapshot)]
+        return [delete(self.state.gpu_node, unchanged=True), *marks.unmark(self.state.node, self._snapshot)]
 
     def _has(self, pool: Footprint, intent: str) -> bool:
         return self.state.gpu_node is not None and self.state.gpu_node["spec"] == {"pool": pool.data, "intent": intent}
@@ -208,55 +191,22 @@ class Transition:
         obj = self.state.gpu_node
         assert obj is not None
         annotations = {key: value for key, value in annotations_of(obj).items() if key != names.CHANGING_ANNOTATION}
-        annotations |= {names.CHANGING_ANNOTATION: "true"} if changing else {}
+        if changing:  # only a node that offered GPUs when its change began takes up a turn
+            annotations[names.CHANGING_ANNOTATION] = "paced" if self.state.takes_turn else "unpaced"
         return write("replace", obj | {"metadata": obj["metadata"] | {"annotations": annotations}, "spec": spec})
 
     def _marks(self, intent: str, opt_out_for: Footprint | None = None) -> list[Write]:
         current = self.state.current
-        if current is None:
-            return []
+        if current is None:  # a spec that this version cannot read can still be drained and released
+            if intent == "Serve":
+                return []
+            current = footprint(bare_pool(self.state.pool_name))
         ready = intent == "Serve" and self.verdict.state == "ready"
         opt_out_for = opt_out_for or (current if intent == "Serve" else None)
         return marks.mark(self.state, current, intent, self._snapshot, ready=ready, opt_out_for=opt_out_for)
 
-    def _judge(self) -> Verdict:
-        state = self.state
-        if not state.reachable:
-            return Verdict("waiting", "Unreachable", "the Node is not Ready; mend it, or delete it from the cluster")
-        if state.gpu_node is None:
-            return Verdict("progressing", "Joining")
-        if cause := state.why_pod_cannot_start("agent"):
-            return Verdict("failed", "AgentCannotStart", cause)
-        agents = [pod for pod in state.pods_of("agent") if not is_deleting(pod)]
-        if state.phase is None or not any(revision_of(pod) == state.status["agentRevision"] for pod in agents):
-            return self._await_start("Agent", agents)
-        if state.intent == "Serve" and (cause := state.why_pod_cannot_start("driver")):
-            return Verdict("failed", "DriverCannotStart", cause)
-        if state.phase != "Ready":
-            verdict = _VERDICT_BY_PHASE.get(state.phase, "progressing")
-            return Verdict(verdict, state.status["reason"], state.status.get("message", ""))
-        if state.current and state.current.publisher_daemon_set:
-            if cause := state.why_pod_cannot_start(*PUBLISHERS):
-                return Verdict("failed", "PublisherCannotStart", cause)
-            if not any(map(is_ready, state.pods_of(*PUBLISHERS))):
-                return self._await_start("Publisher", state.pods_of(*PUBLISHERS))
-        return Verdict("ready", "Ready")
-
-    def _await_start(self, who: str, pods: list[Object]) -> Verdict:
-        # Keyed by what is awaited, so that a mended declaration or a new pod is given its own time.
-        assert self.state.gpu_node is not None
-        awaited = (who, str(self.state.gpu_node["metadata"]["generation"]), *self._names(pods))
-        if not self._patience.exhausted(self._snapshot.now, self.state.name, *awaited):
-            return Verdict("progressing", f"{who}Starting")
-        fix = advice_for(pods[0]) if pods else "no pod was made: see the events of its DaemonSet"
-        return Verdict("failed", f"{who}NotReady", f"no answer after {self._patience.seconds:.0f} s; {fix}")
-
     def _replacing_agent(self) -> Verdict:
-        pods = self._names(self._old_agents)
+        pods = pod_names(self._old_agents)
         if not self._patience.exhausted(self._snapshot.now, self.state.name, "replacing", *pods):
             return Verdict("progressing", "AgentUpdating")
         return Verdict("failed", "AgentOutdated", f"pod {listing(pods)} does not stop; check the node's kubelet")
-
-    @staticmethod
-    def _names(pods: list[Object]) -> list[str]:
-        return [pod["metadata"]["name"] for pod in pods]

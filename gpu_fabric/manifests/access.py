@@ -121,7 +121,7 @@ def controller_access(installation: Installation) -> dict[str, Object]:
         rule(names.GROUP, ["gpunodes"], f"{_READ} create update delete"),
         rule("", ["nodes"], f"{_READ} patch"),
         rule("", ["pods"], "list"),  # to see the GPU Operator's pods leave a node
-        rule("resource.k8s.io", ["resourceslices"], "list delete"),
+        rule("resource.k8s.io", ["resourceslices"], f"{_READ} delete"),
         rule("nvidia.com", ["clusterpolicies", "nvidiadrivers"], f"{_READ} patch"),
         rule("nvidia.com", ["gpuclusters"], _READ),
         scc_rule("nonroot-v2"),

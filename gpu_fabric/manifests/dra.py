@@ -3,6 +3,7 @@
 import json
 import posixpath
 
+from gpu_fabric.fabric import paths
 from gpu_fabric.manifests import dra_classes
 from gpu_fabric.manifests.common import (
     Object,
@@ -27,8 +28,6 @@ _HEALTH_PORT = 51516
 _REGISTRY = "/var/lib/kubelet/plugins_registry"
 _PLUGINS = "/var/lib/kubelet/plugins"
 _CDI = "/var/run/cdi"
-_CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"
-_FM_SOCKET_FOLDER = "/run/nvidia-fabricmanager"
 
 # Less than upstream's chart grants: the rest serves compute domains and MPS, which are not deployed.
 _RULES = [
@@ -105,7 +104,7 @@ def _driver_root(pool: PoolSpec) -> str:
     if pool.dra is not None and pool.dra.driver_root:
         return pool.dra.driver_root
     if _driver_source(pool) != "host":
-        return _CONTAINER_DRIVER_ROOT
+        return paths.CONTAINER_DRIVER_ROOT
     return "/usr/local" if pool.node_image is not None and pool.node_image.os == "talos" else "/"
 
 
@@ -152,11 +151,11 @@ def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
             _host_mount("proc", "/proc/", kind="Directory", mountPropagation="Bidirectional"),
         ]
     if versions.PARTITION_GATE in gates:
-        # The GPU Operator keeps FM's socket inside its driver container. Otherwise it is on the host.
+        # Beside the GPU Operator, use the path through the driver's root that NVIDIA's own guide gives.
         inside_driver = _driver_source(pool) == "gpu-operator" or root == "/"
-        env["NVIDIA_FABRICMANAGER_UNIX_SOCKET"] = f"{'/driver-root' if inside_driver else ''}{_FM_SOCKET_FOLDER}/socket"
+        env["NVIDIA_FABRICMANAGER_UNIX_SOCKET"] = f"{'/driver-root' if inside_driver else ''}{paths.SOCKET}"
         if not inside_driver:
-            mounts.append(_host_mount("fabric-manager", _FM_SOCKET_FOLDER))
+            mounts.append(_host_mount("fabric-manager", paths.RUN_DIR))
     # A driver container mounts its root after this pod has started, which only the parent folder shows.
     options: Object = {"readOnly": True} if root == "/" else {"mountPropagation": "HostToContainer"}
     parent = _host_mount("driver-root-parent", posixpath.dirname(root), "/driver-root-parent", **options)

@@ -2,7 +2,6 @@
 
 A100_IDS = frozenset({"10de:20b0", "10de:20b2", "10de:20f3", "10de:20bd"})  # with the A800
 A100_SWITCH_ID = "10de:1af1"
-SWITCH_IDS = frozenset({A100_SWITCH_ID, "10de:22a3"})
 
 # HGX GPUs, with the oldest driver branch that supports their board.
 OLDEST_BRANCH = dict.fromkeys(A100_IDS, 450) | {"10de:2330": 525, "10de:2335": 525, "10de:2901": 570}

@@ -19,7 +19,7 @@ DRAINING_TAINT = f"{GROUP}/draining"  # keeps new work away from a publisher tha
 RESOURCES_ANNOTATION = f"{GROUP}/resources"
 # On a Node: the GPU Operator's labels as they were before we took the node over, as JSON.
 OPERATOR_LABELS_ANNOTATION = f"{GROUP}/operator-labels.v1"
-# On a GpuNode: it counts against its pool's maxUnavailable.
+# On a GpuNode: its change has begun. "paced" if it counts against maxUnavailable, else "unpaced".
 CHANGING_ANNOTATION = f"{GROUP}/changing"
 # On a pod template or a wanted object: a digest of what was declared.
 REVISION_ANNOTATION = f"{GROUP}/revision"

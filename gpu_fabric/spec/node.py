@@ -28,6 +28,11 @@ class GpuNodeSpec(Model):
     nothing new, and report likewise. `Release`: drain, then undo everything."""
 
 
+def bare_pool(name: str) -> dict[str, object]:
+    """Stands in for a stored pool that this version cannot read, so that its node can still be drained and released."""
+    return {"name": name, "nodeSelector": {"kubernetes.io/os": "linux"}, "devicePlugin": {"enabled": False}}
+
+
 class DeviceStatus(Model):
     """One PCI function of a card or NVSwitch."""
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_fabric.controller.transition import ABANDON_SECONDS
+from gpu_fabric.controller.node_state import ABANDON_SECONDS
 from gpu_fabric.spec import names
-from tests.controller.world import World
+from tests.controller.world import World, merged
 
 NODES = ("n1", "n2", "n3", "n4")
 FEWER = {"devices": {"ids": ["10de:2330"]}}
@@ -135,7 +135,56 @@ def test_a_dead_node_holds_a_destroy_up_only_for_a_while(world):
     assert "node n1: Unreachable" in world.status()["warnings"][0]
     world.now += ABANDON_SECONDS + 1
     assert world.settle().objects["GpuPool"] == {}
-    assert world.labels("n1") == {"pool": "a"}
+    assert (world.labels("n1"), world.objects["Pod"]) == ({"pool": "a"}, {})
+
+
+def test_a_dead_node_that_stays_in_a_pool_is_drained_when_it_returns():
+    world = World("n1").declare({"fabricManager": {"mode": "shared-nvswitch"}}).settle()
+    world.vms["n1"] = ["tenant/vm"]
+    world.set_ready("n1", False)
+    world.declare({"name": "b", "workload": "container"}).delete("GpuPool", "a")
+    world.now += ABANDON_SECONDS + 1
+    assert list(world.settle().objects["GpuPool"]) == ["b"]
+    world.set_ready("n1", True)
+    assert (world.settle().intents["n1"], world.pods("n1", "device-plugin")) == (["Serve", "Drain"], [])
+
+
+def test_a_destroy_after_a_failed_upgrade_keeps_the_agents_that_work(world):
+    world.vms["n1"] = ["tenant/vm"]
+    agent = world.pods("n1", "agent")
+    world.declare({}, image="mistyped:1", only=["DaemonSet"]).settle().delete("GpuPool", "a")
+    assert world.settle().pods("n1", "agent") == agent
+
+
+def test_a_node_where_we_stand_back_holds_no_turn(world):
+    world.blocked.add("n1")
+    world.objects["Node"]["n1"]["status"]["allocatable"]["nvidia.com/theirs"] = "8"
+    assert changed(world.settle().declare(FEWER, image="image:2").settle()) == list(NODES)
+
+
+def test_a_stored_pool_that_cannot_be_read_is_released_and_replaced():
+    world = World("n1").declare(shared()).settle()
+    gpu_node = world.objects["GpuNode"]["n1"]
+    world.put(gpu_node | {"spec": merged(gpu_node["spec"], {"pool": {"keyOfALaterVersion": 1}})})
+    assert world.settle().status()["phase"] == "Ready"
+    assert world.intents["n1"] == ["Serve", "Drain", "Release", "Serve"]
+
+
+@pytest.mark.parametrize("keys", [DRA, {"workload": "container"}])
+def test_a_publisher_that_runs_but_offers_nothing_is_not_ready(keys):
+    world = World("n1")
+    world.mute_publishers.add("n1")
+    assert "PublisherStarting" in world.declare(keys).settle().status()["progress"]
+    world.now += 61
+    assert "PublisherNotReady" in world.settle().status()["errors"][0]
+
+
+def test_dropping_an_inline_policy_does_not_wait_for_vms():
+    world = World("n1").declare(shared()).settle()
+    world.vms["n1"] = ["tenant/vm"]
+    world.declare({}).delete("FabricManagerPolicy", "a")
+    assert world.settle().objects["FabricManagerPolicy"] == {}
+    assert world.pods("n1", "driver")
 
 
 def test_a_destroy_needs_no_agent_that_never_ran():

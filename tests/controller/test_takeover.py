@@ -20,7 +20,7 @@ def operator_world(kind, *nodes):
         world.foreign_pods[node] = [
             {
                 "metadata": {"namespace": "gpu-operator", "name": operand},
-                "spec": {"nodeSelector": {DEPLOY + operand: "true"}},
+                "spec": {"nodeSelector": {DEPLOY + operand: "true"}, "containers": [{}]},
             }
             for operand in OPERANDS[kind]
         ]
@@ -73,11 +73,12 @@ def test_a_pool_that_needs_the_operators_driver_keeps_it():
     assert world.declare(pool).settle().objects["ClusterPolicy"]["operator"]["spec"] == {}
 
     world.vms.clear()
+    assert "n1: DriverRestarting" in world.settle().status()["progress"]
+    environment = world.objects["ClusterPolicy"]["operator"]["spec"]["driver"]["env"]
+    assert {"name": "NVFM_CONFIG_FABRIC_MODE", "value": "1"} in environment
+    world.foreign_pods["n1"][0]["spec"]["containers"] = [{"env": environment}]
     assert world.settle().status()["phase"] == "Ready"
     assert running(world, "n1") == {"driver", "container-toolkit"}
-    assert {"name": "NVFM_CONFIG_FABRIC_MODE", "value": "1"} in world.objects["ClusterPolicy"]["operator"]["spec"][
-        "driver"
-    ]["env"]
 
     world.delete("GpuPool", "a")
     assert world.settle().objects["GpuPool"] == {}
@@ -98,3 +99,13 @@ def test_a_takeover_that_is_called_off_waits_for_nobody():
     world.vms["n1"] = ["team/training"]
     world.declare({}).settle().delete("GpuPool", "a")
     assert (world.settle().objects["GpuPool"], world.labels("n1"), world.taints("n1")) == ({}, before, [])
+
+
+def test_nodes_that_share_the_operators_driver_keep_serving_while_one_of_them_is_dead():
+    world = operator_world("ClusterPolicy", "n1", "n2")
+    world.foreign_pods.clear()
+    policy = {"mode": "shared-nvswitch", "driver": {"source": "gpu-operator"}}
+    world.declare(DRA | {"fabricManager": policy}).settle().set_ready("n2", False)
+    world.declare(DRA | {"fabricManager": policy | {"logLevel": "error"}}).settle()
+    assert (world.spec("n1")["intent"], len(world.pods("n1", "dra-driver"))) == ("Serve", 1)
+    assert "n1: SharedDriver: its driver restarts together with that of n2" in str(world.status()["warnings"])

@@ -1,7 +1,9 @@
 """A cluster in memory for the planner: it applies writes as the API server would, and plays kubelets and agents."""
 
-import copy
+import functools
 import itertools
+import json
+import pickle
 
 from gpu_fabric.controller.plan import Planner
 from gpu_fabric.controller.snapshot import Snapshot
@@ -21,8 +23,18 @@ _FIELD_BY_KIND = {
     "ConfigMap": "installations",
     "ClusterPolicy": "cluster_policies",
     "GPUCluster": "gpu_clusters",
+    "ResourceSlice": "slices",
 }
 _ANSWER = {"Serve": "Ready", "Observe": "Idle", "Drain": "Idle", "Release": "Released"}
+
+
+def _copy(data):
+    return pickle.loads(pickle.dumps(data))  # several times as fast as deepcopy
+
+
+@functools.cache
+def _rendered(cluster):
+    return [obj for obj in render(ClusterSpec.parse(json.loads(cluster))) if obj["kind"] in _FIELD_BY_KIND]
 
 
 def merged(target, patch):
@@ -42,7 +54,7 @@ class World:
         self.writes, self.events = [], []
         self.vms, self.foreign_pods = {}, {}
         self.fails = lambda node, pool: False
-        self.silent = set()
+        self.silent, self.blocked, self.mute_publishers = set(), set(), set()
         self.intents = {}
         self._serial = itertools.count(1)
         for name in nodes:
@@ -62,7 +74,7 @@ class World:
         """As `pulumi up` creates and updates; `only` limits it to some kinds."""
         pools = [{"name": "a", "nodeSelector": {"pool": "a"}} | pool for pool in pools]
         self.now += 1
-        for obj in render(ClusterSpec.parse({"image": image, "pools": pools})):
+        for obj in _copy(_rendered(json.dumps({"image": image, "pools": pools}))):
             if obj["kind"] in (only or _FIELD_BY_KIND):
                 before = self.objects[obj["kind"]].get(obj["metadata"]["name"], {"metadata": {}})
                 self.put(before | obj | {"metadata": before["metadata"] | obj["metadata"]})
@@ -85,9 +97,15 @@ class World:
 
     def step(self):
         """One pass of the controller, then one of everyone else. Returns whether anything changed."""
-        before = copy.deepcopy(self.objects)
-        watched = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(before).items()}
-        snapshot = Snapshot(self.now, **watched, every_pod_on=lambda node: self.foreign_pods.get(node, []))
+        before = _copy(self.objects)
+        watched = {_FIELD_BY_KIND[kind]: store for kind, store in _copy(before).items()}
+        slices = watched.pop("slices")
+        snapshot = Snapshot(
+            self.now,
+            **watched,
+            every_pod_on=lambda node: self.foreign_pods.get(node, []),
+            slices_of=lambda node: [slices[node]] if node in slices else [],
+        )
         plan = self.planner.plan(snapshot, {})
         for write in itertools.chain.from_iterable([*plan.shared, *plan.nodes, *plan.reports]):
             self._apply(write)
@@ -95,6 +113,7 @@ class World:
             if self.objects["Node"][name]["status"]["conditions"][0]["status"] == "True":
                 self._run_agent(name)
                 self._run_daemon_sets(name)
+                self._run_publishers(name)
         return self.objects != before
 
     def settle(self, invariant=lambda: None):
@@ -136,12 +155,12 @@ class World:
         self.writes.append(write)
         store = self.objects[write.kind.name]
         if write.verb == "delete":
-            del store[write.name]
+            store.pop(write.name, None)
         elif write.verb == "create":
-            self.put(copy.deepcopy(write.body))
+            self.put(_copy(write.body))
         elif write.name in store:
             changes = {"status": {"status": write.body.get("status")}, "replace": write.body}.get(write.verb)
-            self.put(copy.deepcopy(store[write.name] | changes if changes else merged(store[write.name], write.body)))
+            self.put(_copy(store[write.name] | changes if changes else merged(store[write.name], write.body)))
 
     def _run_daemon_sets(self, node):
         for pod in self.pods(node, "driver", "dra-driver", "device-plugin"):
@@ -154,7 +173,7 @@ class World:
             if not template["spec"]["nodeSelector"].items() <= self.labels(node).items():
                 self.objects["Pod"].pop(key, None)
             elif key not in self.objects["Pod"]:
-                metadata = copy.deepcopy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"}
+                metadata = _copy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"}
                 status = {"conditions": [{"type": "Ready", "status": "True"}]}
                 self.put(
                     {
@@ -166,6 +185,15 @@ class World:
                     }
                 )
 
+    def _run_publishers(self, node):
+        if node in self.mute_publishers:
+            return
+        self.objects["Node"][node]["status"]["allocatable"]["nvidia.com/gpu"] = str(
+            8 * len(self.pods(node, "device-plugin"))
+        )
+        if self.pods(node, "dra-driver") and node not in self.objects["ResourceSlice"]:
+            self.put({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": node}})
+
     def _run_agent(self, node):
         obj, agents = self.objects["GpuNode"].get(node), self.pods(node, "agent")
         if obj is None or not agents or node in self.silent:
@@ -176,6 +204,8 @@ class World:
         phase, reason = _ANSWER[intent], "Fine"
         if intent != "Serve" and vms:
             phase, reason = "Blocked", "WorkloadsRunning"
+        elif intent == "Serve" and node in self.blocked:
+            phase, reason = "Blocked", "ForeignPublisher"
         elif intent == "Serve" and self.fails(node, obj["spec"]["pool"]):
             phase, reason = "Failed", "NoIommu"
         obj["status"] = {

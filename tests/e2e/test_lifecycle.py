@@ -181,7 +181,12 @@ def test_a_second_stack_adds_a_pool(lab, join, second):
     assert len(on_vfio(lab, "desk-1")) % 4 == 0 < len(on_vfio(lab, "desk-1"))
 
 
-def test_destroy_waits_for_other_stacks_and_gives_every_function_back(lab, owner, second, original_drivers):
+def test_destroy_waits_for_other_stacks_but_not_for_a_dead_node(lab, owner, second, original_drivers):
+    lab.add_node("dead", "hgx-h100", HGX)
+    settled(lab, "renamed", ready=2)
+    lab.set_reachable("dead", False)
+    long_ago = {"type": "Ready", "status": "Unknown", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+    lab.api.patch(kinds.NODE, "dead", {"status": {"conditions": [long_ago]}}, "", "status")
     output = []
     destroy = threading.Thread(target=lambda: output.append(owner.destroy(on_output=output.append)))
     destroy.start()

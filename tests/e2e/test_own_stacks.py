@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpu_fabric.lab import programs, pulumi_cli
+from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.spec import PoolSpec
 from tests.e2e import readme
 
 pytestmark = pytest.mark.lab
@@ -66,13 +68,24 @@ def test_the_readmes_program_takes_both_kinds_of_board_to_ready(shell):
     assert (status["phase"], status["nodes"]["ready"], status["gpus"]) == ("Ready", 2, 16)
 
 
+@pytest.fixture(scope="module")
+def platform(shell):
+    """A stack for the tenants' examples to refer to."""
+    pools = [{"name": "hgx", "fabricManager": {"mode": "shared-nvswitch"}}, {"name": "kata", "workload": "kata"}]
+    outputs = {pool["name"]: pool_output(PoolSpec.parse(pool | {"nodeSelector": {"a": "b"}})) for pool in pools}
+    folder = shell.checkout / "platform"
+    folder.mkdir()
+    (folder / "Pulumi.yaml").write_text("name: platform\nruntime: python\n")
+    (folder / "__main__.py").write_text(f"import pulumi\npulumi.export('pools', {outputs!r})\n")
+    shell.in_lab("pulumi stack init lab && pulumi up --skip-preview", "platform")
+    return "organization/platform/lab"
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_every_example_previews(shell, example):
+def test_every_example_previews(shell, platform, example):
     folder = f"examples/{example}"
-    project = (shell.checkout / folder / "Pulumi.yaml").read_text()
-    platform = "--config platform=organization/hgx-kubevirt/lab" if "platform:" in project else ""
-    output = shell.in_lab(f"pulumi stack init preview && pulumi preview {platform}", folder)
-    assert "gpu-fabric:index:" in output
+    config = f"--config platform={platform}" * ("platform:" in (shell.checkout / folder / "Pulumi.yaml").read_text())
+    assert " to create" in shell.in_lab(f"pulumi stack init preview && pulumi preview {config}", folder)
 
 
 def test_the_first_cluster_page_can_be_followed(shell):

@@ -78,3 +78,7 @@ def test_vgpu_mode_keeps_the_gpus_and_activates_with_virtual_functions(make_node
     node.host.run(["systemctl", "restart", "nvidia-fabricmanager"])
     node.serve(pool("vgpu"))
     assert node.nvidia.active() == node.reported_active() == [5]
+    assert node.steps.workloads(pool("vgpu")) == ["vGPU partition 5"]
+    node.nvidia.crash_fabric_manager()
+    node.restart_agent()
+    assert node.steps.workloads(pool("vgpu")) == ["vGPU partition 5"]

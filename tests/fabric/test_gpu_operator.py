@@ -9,7 +9,7 @@ from gpu_fabric.spec import PoolSpec
 
 PROXY = {"name": "HTTPS_PROXY", "value": "http://proxy.example.com"}
 THEIR_LEVEL = {"name": "NVFM_CONFIG_LOG_LEVEL", "value": "3"}
-DRIVER = {"nvidia.com/gpu.deploy.driver": "true"}
+DRIVER = {"nvidia.com/gpu.deploy.driver": "true", "gpu-fabric.io/pool": "hgx"}
 NODES = {"a": {"pool": "hgx"} | DRIVER, "b": {"pool": "hgx"} | DRIVER, "cpu": {}}
 
 
@@ -119,3 +119,11 @@ def test_the_patch_fits_the_operators_schema(upstream, target, plural):
         schema = schema["properties"][key]
     assert len(value) == 3
     jsonschema.validate(value, schema)
+
+
+def test_our_entries_stay_where_taking_them_back_would_restart_the_driver_of_a_node_that_is_not_ours():
+    edited, _ = settle(cluster_policy(), [pool()])
+    (patch,) = gpu_operator.plan([edited], [], NODES | {"joined": {"nvidia.com/gpu.deploy.driver": "true"}}).patches
+    after = merged(edited, patch.body)
+    assert (after["spec"], patch.nodes) == (edited["spec"], ())
+    assert gpu_operator.ANNOTATION not in after["metadata"]["annotations"]

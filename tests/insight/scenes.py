@@ -46,9 +46,14 @@ class Scene(World):
         for name, gpu_node in objects["gpu_nodes"].items():
             if status := gpu_node.get("status"):
                 offered = self.allocatable if status["phase"] == "Ready" else {}
-                objects["nodes"][name]["status"]["allocatable"] = {key: str(n) for key, n in offered.items()}
+                objects["nodes"][name]["status"]["allocatable"] |= {key: str(n) for key, n in offered.items()}
                 gpu_node["status"] = self._hardware(name) | {"offered": offered} | status
-        return Cluster(Snapshot(self.now, **objects | {"kubevirts": self.kubevirts}), self.claims, self.slices)
+        published = objects.pop("slices")
+        objects |= {
+            "kubevirts": self.kubevirts,
+            "slices_of": lambda node: [published[node]] if node in published else [],
+        }
+        return Cluster(Snapshot(self.now, **objects), self.claims, self.slices)
 
     def overview(self):
         cluster = self.cluster()

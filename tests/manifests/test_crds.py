@@ -84,7 +84,7 @@ def test_a_pools_name_is_checked(api, name):
 @pytest.mark.parametrize("path", STACK_FILES, ids=lambda path: path.name)
 def test_the_api_server_accepts_every_object_of_every_stack_file(api, path):
     objects = render(load_cluster(path))
-    api.apply(objects[0])  # the namespace, which even a dry run needs
+    api.apply(next(obj for obj in objects if obj["kind"] == "Namespace"))  # even a dry run needs it
     assert [obj["kind"] for obj in objects] == [api.apply(obj, dry_run=True)["kind"] for obj in objects]
 
 
