@@ -66,6 +66,10 @@ class Binder:
         """Take just the selected functions off their drivers."""
         return self._run(lambda planner: planner.unbind(selection), dry_run)
 
+    def lend(self, selection: Selection) -> Report:
+        """Put the selected GPUs on `nvidia`, wherever they began, so that the driver can be asked about them."""
+        return self._run(lambda planner: planner.lend(selection), dry_run=False)
+
     def converge(self, selection: Selection | None, dry_run: bool = False) -> Report:
         """Bind exactly `selection`, and give back whatever else the journal holds. Touches nothing else."""
         return self._run(lambda planner: planner.release(keep=planner.bind(selection) if selection else ()), dry_run)

@@ -106,6 +106,10 @@ class Planner:
                     wanted[address] = driver
         self._give_back(wanted)
 
+    def lend(self, selection: Selection) -> None:
+        functions = map(self._inventory.functions.__getitem__, self._select(selection))
+        self._give_back({function.address: "nvidia" for function in functions if function.is_primary})
+
     def release(self, keep: Collection[str]) -> None:
         """Plan the way back for all that the journal holds, except `keep`. Loads no host driver."""
         wanted: dict[str, str | None] = {}

@@ -98,6 +98,7 @@ class SimulatedHost(Host):
             modules = [module for module in MODULES if module not in _LOADED_ON_DEMAND]
             for module in ["vfio_pci"] * bool(old.vfio_ids) + modules + ["nvidia"] * old.nvidia_driver:
                 kernel.load(module)
+        programs.boot(self)
 
     def drivers(self) -> dict[str, str | None]:
         """The driver of every PCI function, NVIDIA's or not."""
@@ -210,6 +211,9 @@ class SimulatedHost(Host):
 
     def run(self, argv: Sequence[str], *, root: str = "/", timeout: float = 60) -> subprocess.CompletedProcess[str]:
         return programs.run(self, list(argv), root)
+
+    def run_helper(self, script: Path, arguments: Sequence[str], *, timeout: float) -> subprocess.CompletedProcess[str]:
+        return programs.run(self, [script.name, *arguments], "/")
 
     def _write(self, relative: str, text: str, marker: Path | None) -> None:
         with self._kernel() as kernel, self._as_child(kernel, marker):
