@@ -97,7 +97,7 @@ class Node:
         self._working_since = {key: self._working_since.get(key, now) for key in working}
         for (step, _), since in self._working_since.items():
             if now - since > _KUBELET_SECONDS:
-                advice = f"Still so after {_KUBELET_SECONDS} s: check that the kubelet runs, and keeps its sockets in /var/lib/kubelet."
+                advice = f"Still so after {_KUBELET_SECONDS} s: check the kubelet, and its sockets in /var/lib/kubelet."
                 seen.steps[step] = replace(
                     seen.steps[step], state="failed", message=f"{seen.steps[step].message} {advice}"
                 )

@@ -182,7 +182,7 @@ def _operator_driver_patches(snapshot: Snapshot, pools: Mapping[str, Pool]) -> l
 
 def _stalled_restarts(patches: list[gpu_operator.Patch], states: list[NodeState]) -> dict[str, Verdict]:
     """Nodes that share a driver are drained together, so none is while one of them cannot follow."""
-    stalled = {}
+    stalled: dict[str, Verdict] = {}
     for each in patches:
         sharing = [state for state in states if state.name in each.nodes]
         if dead := [state.name for state in sharing if not state.reachable]:
