@@ -8,6 +8,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
@@ -63,7 +64,10 @@ def _bare_writes() -> None:
 
 
 def _command(verb: str, status: int) -> None:
-    done = subprocess.run(["gpu-fabric", verb, "--all"], capture_output=True, text=True)
+    # On Debian's own Python, as on a node, whichever build this environment was made from.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), sysconfig.get_path("purelib")])}
+    command = ["/usr/bin/python3", shutil.which("gpu-fabric"), verb, "--all"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == status, done.stderr
 
 

@@ -95,9 +95,11 @@ class Fleet:
         )
 
     def _watch_pods(self):
-        with contextlib.suppress(ApiError):
+        version = next(self._plane.api.pages(kinds.POD))["metadata"]["resourceVersion"]
+        with contextlib.suppress(ApiError):  # the server has gone
             while True:
-                for event, pod in self._plane.api.watch(kinds.POD, "0", fieldSelector="spec.nodeName!="):
+                for event, pod in self._plane.api.watch(kinds.POD, version, fieldSelector="spec.nodeName!="):
+                    version = pod["metadata"]["resourceVersion"]
                     if event == "ADDED" and pod["metadata"]["uid"] not in self._pods:
                         on_control = pod["spec"]["nodeName"] == "control"
                         self._pods[pod["metadata"]["uid"]] = (

@@ -4,7 +4,7 @@ Usage: python -m benchmarks.scale [NODES...]
 """
 
 import json
-import os
+import logging
 import re
 import resource
 import statistics
@@ -27,8 +27,8 @@ from gpu_fabric.spec import ClusterSpec
 
 POOL = {"name": "hgx", "nodeSelector": LABELS, "fabricManager": {"mode": "shared-nvswitch"}}
 ARGUMENTS = {"image": "registry.example.com/gpu-fabric:0.1.0", "pools": [POOL]}
-IDLE_SECONDS = 35
-PREVIEWS = 5
+IDLE_SECONDS = 20
+PREVIEWS = 3
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -44,7 +44,9 @@ import pulumi_kubernetes as k8s
 
 for index, obj in enumerate({objects!r}):
     group, _, version = obj["apiVersion"].rpartition("/")
-    obj["metadata"].setdefault("annotations", {{}})["pulumi.com/skipAwait"] = "true"
+    # It takes over the objects that the component made, so that both previews look at one cluster.
+    annotations = obj["metadata"].setdefault("annotations", {{}})
+    annotations |= {{"pulumi.com/skipAwait": "true", "pulumi.com/patchForce": "true"}}
     if group == "gpu-fabric.io":
         k8s.apiextensions.CustomResource(str(index), obj["apiVersion"], obj["kind"], obj["spec"], obj["metadata"])
     else:
@@ -139,30 +141,30 @@ def measure(count, scratch):
         time.sleep(IDLE_SECONDS)
         idle = audit.since_last()["ours"]
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{fleet.controller.process.pid}/status").read_text())
-        pulumi_cli.run(plane, literals, "up", "--yes", "--skip-preview")
+        bare = [round(bare_writes(plane, number, count), 1) for number in (writes["ours"], writes.total())]
         result |= {
             "to Ready s": round(took, 1),
+            "bare writes s (as many as ours, as all)": bare,
             "our writes a node": round(writes["ours"] / count, 1),
             "all writes a node": round(writes.total() / count, 1),
             "our writes when idle": idle,
             "controller peak MiB": round(int(peak[1]) / 1024),
-            "deployed preview s (ours, literals)": previews(plane, ours, literals),
-            "bare writes s (as many as ours, as all)": [
-                round(bare_writes(plane, number, count), 1) for number in (writes["ours"], writes.total())
-            ],
-            "load at end": round(os.getloadavg()[0], 1),
         }
+        print(json.dumps(result), flush=True)
+        (deployed,) = previews(plane, ours)
+        pulumi_cli.run(plane, literals, "up", "--yes", "--skip-preview")
+        print(json.dumps({"deployed preview s (ours, literals)": [deployed, *previews(plane, literals)]}), flush=True)
         fleet.close()
-        return result
 
 
 def main():
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     pulumi_cli.install()
+    logging.disable(logging.WARNING)  # every agent would report the end of its server
     with tempfile.TemporaryDirectory() as scratch:
         for count in map(int, sys.argv[1:] or (1, 100, 1000)):
-            print(json.dumps(measure(count, Path(scratch))), flush=True)
+            measure(count, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A program that `Host` starts by exec. It forks the children that make the sysfs reads and writes which may block.
+"""A program that `Host` starts by exec, or by fork where that is safe. It forks the children that may block in sysfs.
 
 Forking is safe here, as it is not in a caller with threads, and much cheaper than starting Python for every child.
 Each socket that arrives on standard input gets a child, which greets. A request on that socket is `r`, or `w` and the
@@ -40,9 +40,9 @@ def _serve(channel: _socket.socket) -> None:
         channel.send(answer)
 
 
-def _main() -> None:
+def main() -> None:
     posix.chdir("/")
-    posix.closerange(3, 1 << 16)  # whatever a library of the caller left inheritable
+    posix.closerange(3, 1 << 16)  # the caller's locks, and whatever a library of its left inheritable
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     channel = _socket.socket(fileno=0)
     try:
@@ -58,4 +58,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    main()

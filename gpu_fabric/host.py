@@ -38,6 +38,7 @@ class Host:
     def __init__(self, root: Path | str = "/") -> None:
         self.root = Path(root).absolute()
         self._prefix = str(self.root).rstrip("/") + "/"
+        self.may_fork = False  # quicker than starting Python again, but safe only with no thread, a library's included
         self._worker: _socket.socket | None = None
         self._idle_children: list[_socket.socket] = []
         self._worker_lock = threading.Lock()
@@ -123,12 +124,13 @@ class Host:
         finally:
             os.close(descriptor)
 
-    def start_worker(self) -> None:
-        """Start the process that forks the children, ahead of its first use."""
-        self._worker_channel()
+    def start_children(self, count: int) -> None:
+        """Have that many children stand by, so that a host which is out of processes is found out before any write."""
+        children = [self._order_child() for _ in range(count - len(self._idle_children))]
+        self._idle_children += map(_greeted, children)
 
     def stop_worker(self) -> None:
-        """Let that process and its children end. One that is blocked lives on."""
+        """Let the children, and the process that forks them, end. One that is blocked lives on."""
         with self._worker_lock:
             for channel in filter(None, (*self._idle_children, self._worker)):
                 channel.close()
@@ -175,12 +177,8 @@ class Host:
         with self._worker_lock:
             if not self._worker:
                 ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-                # Its own session and no shared output: a blocked child must miss Ctrl-C, and hold no pipe open.
-                streams: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-                streams += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
-                argv = [sys.executable, "-I", "-S", str(_WORKER)]
                 with contextlib.closing(theirs):
-                    pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setsid=True)
+                    pid = (_fork_worker if self.may_fork and threading.active_count() == 1 else _spawn_worker)(theirs)
                 threading.Thread(target=_reap, args=[pid], name="gpu-fabric-reaper", daemon=True).start()
                 self._worker = ours
             return self._worker
@@ -189,6 +187,9 @@ class Host:
         with self._worker_lock:
             if self._idle_children:
                 return self._idle_children.pop()
+        return _greeted(self._order_child())
+
+    def _order_child(self) -> _socket.socket:
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         with contextlib.closing(theirs):
             try:
@@ -196,13 +197,7 @@ class Host:
             except ConnectionError:  # the worker was killed, and an undo may depend on this write
                 self.stop_worker()
                 _send(self._worker_channel(), b"+", theirs.fileno())
-        # Await its greeting, or a slow start on a busy host would count against the deadline and look like a block.
-        ours.settimeout(_START_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            if ours.recv(1):
-                return ours
-        ours.close()
-        raise OSError(errno.ECHILD, "The child process did not start", str(_WORKER))
+        return ours
 
     def _in_child(self, relative: str, flags: int, request: bytes, marker: Path, timeout: float) -> bytes:
         with contextlib.ExitStack() as on_failure:
@@ -230,6 +225,39 @@ class Host:
         if answer[0]:
             raise OSError(answer[0], os.strerror(answer[0]), self._prefix + relative)
         return answer[1:]
+
+
+def _spawn_worker(channel: _socket.socket) -> int:
+    # Its own session and no shared output: a blocked child must miss Ctrl-C, and hold no pipe open.
+    streams: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, channel.fileno(), 0)]
+    streams += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+    argv = [sys.executable, "-I", "-S", str(_WORKER)]
+    return os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setsid=True)
+
+
+def _fork_worker(channel: _socket.socket) -> int:
+    from gpu_fabric import _sysfs_worker
+
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        os.dup2(channel.fileno(), 0)
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        _sysfs_worker.main()
+    finally:
+        os._exit(1)
+
+
+def _greeted(child: _socket.socket) -> _socket.socket:
+    """Await its greeting, or a slow start on a busy host would count against the deadline and look like a block."""
+    child.settimeout(_START_SECONDS)
+    with contextlib.suppress(TimeoutError):
+        if child.recv(1):
+            return child
+    child.close()
+    raise OSError(errno.ECHILD, "The child process did not start", str(_WORKER))
 
 
 def _send(channel: _socket.socket, message: bytes, *descriptors: int) -> None:

@@ -10,12 +10,10 @@ permissions:
 
 jobs:
   ci:
-    runs-on: ubuntu-latest
+    # Debian 12 with cgroup v1 and sudo, which the kubelet tests need.
+    runs-on: [self-hosted, linux, x64]
+    if: github.event.pull_request.head.repo.fork != true
     timeout-minutes: 60
-    container:
-      image: python:3.11-bookworm
-      # The kubelet tests make namespaces and cgroups, and overlayfs cannot sit on the container's own overlay.
-      options: --privileged --volume /tmp
     steps:
       - uses: actions/checkout@v4
       - uses: actions/cache@v4
@@ -23,5 +21,5 @@ jobs:
           path: ~/.cache/gpu-fabric
           key: lab-${{ hashFiles('uv.lock', 'gpu_fabric/lab/programs.py', 'gpu_fabric/lab/provider_source/*') }}
       - name: Download the upstream schemas
-        run: python tools/get_upstream.py "$RUNNER_TEMP/upstream"
+        run: python3 tools/get_upstream.py "$RUNNER_TEMP/upstream"
       - run: GPU_FABRIC_UPSTREAM="$RUNNER_TEMP/upstream" bash .ci/run

@@ -6,8 +6,8 @@ from typing import Any, Unpack, cast
 import pulumi
 
 from gpu_fabric.manifests import crds, installation, monitoring
-from gpu_fabric.manifests.common import Object, revision_of
-from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.manifests.common import Object, revision, revision_of
+from gpu_fabric.spec import ClusterSpec, names
 from gpu_fabric.spec.cluster import Installation, Placement
 from gpu_fabric.spec.model import Model, fold
 from gpu_fabric.spec.standalone import StandalonePool
@@ -52,19 +52,22 @@ class GpuPassthroughCluster(Component):
             | objects_from(monitoring.monitoring_objects, ["namespace", "monitoring"])
             | objects_from(installation.workload_objects, every_key)
         )
+        # A key for each owner: providers before 4.29 adopt what exists, and would merge a second owner in silently.
+        owner = f"{title} in stack {pulumi.get_project()}/{pulumi.get_stack()}"
+        objects["namespace"]["metadata"]["annotations"] = {names.OWNER_ANNOTATION_PREFIX + revision(owner): owner}
         children = _objects.create(self, resource_name, objects, outline)
 
-        revision = arguments.derive(
+        agent_revision = arguments.derive(
             lambda given: revision_of(installation.workload_objects(given)["agent"]), only=every_key
         )
-        if isinstance(revision, pulumi.Output):
-            revision = pulumi.Output.unsecret(revision)  # a digest, so that a secret image leaves the pools readable
+        if isinstance(agent_revision, pulumi.Output):
+            agent_revision = pulumi.Output.unsecret(agent_revision)  # only a digest, and the pools stay readable
         raw = {fold(key): value for key, value in arguments.raw.items()}
         placement = {key: raw[fold(key)] for key in Placement.model_fields if fold(key) in raw}
         pools = {}
         for pool, given in zip(outline.pools, raw.get("pools") or (), strict=True):
             own = _inputs.Arguments(StandalonePool, {**_as_data(given), **placement}, f"pool {pool.name} of {title}")
-            within = cast(Any, WithinCluster(own, [children["installation"]], revision))
+            within = cast(Any, WithinCluster(own, [children["installation"]], agent_revision))
             pools[pool.name] = GpuPool(f"{resource_name}-pool-{pool.name}", within, pulumi.ResourceOptions(parent=self))
 
         namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])

@@ -7,7 +7,8 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config
 
-from gpu_fabric.spec.problems import KeyPath
+from gpu_fabric.spec.files import stack_keys
+from gpu_fabric.spec.problems import KeyPath, SpecError
 from pulumi_gpu_fabric._inputs import decides_what_exists
 from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
 
@@ -16,12 +17,15 @@ __all__ = ["run"]
 
 def run() -> GpuPassthroughCluster:
     """Declare a GpuPassthroughCluster named `gpus`, and export its outputs. Every key of the project is an argument."""
+    texts = config.get_config_env() | config.CONFIG.get()
+    try:
+        keys = stack_keys(texts, pulumi.get_project())
+    except SpecError as error:
+        raise pulumi.RunError(str(SpecError(error.problems, f"stack {pulumi.get_stack()}"))) from None
     arguments: Any = {}
-    for key, text in (config.get_config_env() | config.CONFIG.get()).items():
-        project, _, name = key.partition(":")
-        if project == pulumi.get_project():
-            value = _structured(text)
-            arguments[name] = _secret(value, (name,)) if config.is_config_secret(key) else value
+    for name, key in keys.items():
+        value = _structured(texts[key])
+        arguments[name] = _secret(value, (name,)) if config.is_config_secret(key) else value
     cluster = GpuPassthroughCluster("gpus", arguments)
     for output in ("namespace", "pools", "status"):
         pulumi.export(output, getattr(cluster, output))

@@ -7,9 +7,16 @@ from pulumi_gpu_fabric import GpuVirtualMachine
 config = pulumi.Config()
 pools = pulumi.StackReference(config.require("platform")).require_output("pools")
 
+
+def chosen(by_name):
+    if (name := config.require("pool")) not in by_name:
+        raise pulumi.RunError(f"there is no pool {name}; run `pulumi config set pool` with one of {', '.join(by_name)}")
+    return by_name[name]
+
+
 vm = GpuVirtualMachine(
     "trainer",
-    pool=pools.apply(lambda by_name: by_name.get(config.require("pool"))),
+    pool=pools.apply(chosen),
     gpus=config.require_int("gpus"),
     image="quay.io/containerdisks/ubuntu:24.04",
     namespace=config.require("namespace"),

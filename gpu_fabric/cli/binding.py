@@ -116,6 +116,7 @@ def _command(name: str, action: Callable[..., Report], option: _Decorator, summa
             host = open_host(host_root)
         except HostError as error:
             raise click.ClickException(str(error)) from None
+        host.may_fork = True
         # As in vfio-manage, BIND_NVSWITCHES in the environment must not widen a request for one device.
         selection = Selection((), addresses, nvswitches and everything, allow_boot_display)
         binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import click
 
+from gpu_fabric.lab.hardware import MACHINES
+
 _DEFAULT_NODES = {"hgx-1": "hgx-h100", "hgx-2": "hgx-b200", "workstation-1": "workstation"}
 _MOST_NODES = 32
 
@@ -42,8 +44,6 @@ def lab() -> None:
 
 
 def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, str]]:
-    from gpu_fabric.lab.hardware import MACHINES
-
     nodes = [(name, machine) for name, _, machine in (each.lower().partition("=") for each in given)]
     for name, machine in nodes:
         if not re.fullmatch(r"[a-z]([-a-z0-9]{0,14}[a-z0-9])?", name) or name == "control" or machine not in MACHINES:
@@ -63,7 +63,8 @@ def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, 
     multiple=True,
     callback=_nodes,
     metavar="NAME=MACHINE",
-    help="A simulated node, labelled example.com/pool=<NAME without its number>. Repeat for more.  "
+    help="A simulated node, labelled example.com/pool=<NAME without its number>. Repeat for more. "
+    f"MACHINE is one of {', '.join(MACHINES)}.  "
     f"[default: {' '.join(map('='.join, _DEFAULT_NODES.items()))}]",
 )
 def up(nodes: list[tuple[str, str]]) -> None:
@@ -97,4 +98,7 @@ def down() -> None:
         record = keeper.running()
         if record:
             keeper.stop(record)
-        click.echo("The lab is down." if record else "No lab is up.", err=True)
+        click.echo(
+            "The lab is down. A shell that has its environment now points at nothing." if record else "No lab is up.",
+            err=True,
+        )

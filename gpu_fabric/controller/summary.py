@@ -39,7 +39,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
         errors.append(f"Incomplete: {pool.awaited} has not arrived; check `namespace`, and run `pulumi up` again")
     if not members and not pool.warnings and not pool.deleting:
         selector = ",".join(f"{key}={value}" for key, value in pool.obj["spec"]["nodeSelector"].items())
-        warnings.append(f"NoNodes: no node has the labels {selector}; nodes that get them later join by themselves")
+        warnings.append(f"NoNodes: no node has the labels {selector}; check them for a slip, or label nodes later")
 
     progress = SETTLED
     if pool.deleting:

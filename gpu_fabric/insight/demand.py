@@ -92,6 +92,12 @@ def why_no_pool(demand: Demand, judgement: Judgement) -> Explanation:
             instead = f"ask for one of {listing(on_offer(owner))}" if on_offer(owner) else "turn a publisher on"
             now = f"its mode is {roles.fabric_mode(owner)} and its publisher {roles.publisher(owner)}"
             return Explanation("failed", "NotOffered", f"pool {owner.name} does not offer {name}, as {now}; {instead}")
+        sizes = sorted(
+            each for each in offered if "-x" in name and each.rpartition("-x")[0] == name.rpartition("-x")[0]
+        )
+        if sizes:
+            message = f"there is no partition of that size; ask for one of {listing(sizes)}"
+            return Explanation("failed", "UnknownResource", f"no pool offers {name}: {message}")
         close = _slip(name, offered)
         fix = f"did you mean {close}?" if close else f"ask for one of {listing(sorted(offered))}"
         return Explanation("failed", "UnknownResource", f"no pool offers {name}; {fix if offered else 'declare one'}")

@@ -96,7 +96,7 @@ def _details(nodes: list[NodeView]) -> Iterator[list[str]]:
 
 
 def _notes(pool: PoolView) -> Iterator[str]:
-    if pool.phase in ("Progressing", "Deleting"):
+    if pool.phase == "Progressing":
         yield _note("note", f"pool {pool.name}: {pool.progress}")
     for level, notes in (("error", pool.errors), ("warning", pool.warnings)):
         yield from (_note(level, f"pool {pool.name}: {note}") for note in notes)

@@ -38,7 +38,9 @@ class Api:
             loopback = "//127.0.0.1:" in single.cluster.server  # no proxy can reach it
             self._http = client_adapter.Client(single, client_adapter.ConnectionParams(timeout, trust_env=not loopback))
         except Exception as error:  # a malformed file surfaces as whatever the parser tripped over
-            raise ApiError(0, f"no usable Kubernetes configuration ({error}); point KUBECONFIG at one") from None
+            raise ApiError(
+                0, f"no usable Kubernetes configuration ({error}); point KUBECONFIG at one, or see `gpu-fabric lab up`"
+            ) from None
         self._http.headers["User-Agent"] = manager
         self._manager = manager
         self.namespace: str = single.namespace  # the context's

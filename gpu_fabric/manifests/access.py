@@ -80,7 +80,8 @@ def _account(name: str, component: str, namespace: str, cluster_rules: list[Obje
 
 
 def single_installation(installation: Installation) -> dict[str, Object]:
-    """A second namespace would mean a second controller, and a second agent on every node."""
+    """A second namespace would double every agent, and a second owner's destroy would take the first's objects."""
+    owners = f"metadata.?annotations.orValue({{}}).filter(k, k.startsWith('{names.OWNER_ANNOTATION_PREFIX}'))"
     namespaces = {
         "apiGroups": [""],
         "apiVersions": ["v1"],
@@ -94,7 +95,13 @@ def single_installation(installation: Installation) -> dict[str, Object]:
                 "expression": f"object.metadata.name == '{installation.namespace}'",
                 "message": f"gpu-fabric is installed in the namespace {installation.namespace}, and a cluster has one "
                 "GpuPassthroughCluster; add a GpuPool instead, or destroy that stack first",
-            }
+            },
+            {
+                "expression": f"size(object.{owners}) <= 1",
+                "messageExpression": "'gpu-fabric is already installed by ' + "
+                f"oldObject.metadata.annotations[oldObject.{owners}[0]] + "
+                "', and a cluster has one GpuPassthroughCluster; add a GpuPool instead, or destroy that one first'",
+            },
         ],
     }
     return _named("namespace", ("policy", "policy-binding"), admission_policy(names.INSTALLATION, "installation", spec))

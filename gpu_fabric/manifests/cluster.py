@@ -7,7 +7,7 @@ from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
 
 _STAGES = (
-    ("Namespace", "CustomResourceDefinition"),
+    ("Namespace",),  # alone, because it is what a second owner is refused
     (),  # every kind that is not listed
     ("RoleBinding", "ClusterRoleBinding", "ValidatingAdmissionPolicyBinding"),
     ("DaemonSet", "Deployment"),

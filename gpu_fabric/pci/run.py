@@ -60,7 +60,7 @@ class Run:
         if not self._dry_run and any(job.moving for job in planned):
             self._require_write_access(planned)
             try:
-                self._host.start_worker()
+                self._host.start_children(sum(bool(job.moving) for job in planned))
             except OSError as error:
                 raise HostError(f"Cannot start a child process: {error.strerror}. Check the process limits.") from None
         found = holders(self._host, self._inventory, [address for job in planned for address in job.leaving])

@@ -1,5 +1,7 @@
 """Other publishers of NVIDIA GPUs on this node, and the pods that use GPUs through them."""
 
+import contextlib
+import os
 import re
 import socket
 from collections.abc import Collection, Iterator, Mapping
@@ -75,10 +77,13 @@ def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterato
 
 def _listens(path: Path) -> bool:
     """Only connects. A call could take a health update that was meant for the kubelet."""
-    with socket.socket(socket.AF_UNIX) as probe:
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.ExitStack() as opened:
         probe.setblocking(False)
         try:
-            probe.connect(str(path))
+            # Through a descriptor: a path that fits a socket's 108 bytes on the host may not below the host root.
+            descriptor = os.open(path, os.O_PATH)
+            opened.callback(os.close, descriptor)
+            probe.connect(f"/proc/self/fd/{descriptor}")
         except BlockingIOError:  # its backlog is full
             return True
         except OSError:

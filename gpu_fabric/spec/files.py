@@ -1,7 +1,9 @@
 """Reading a cluster file or a Pulumi stack file, as people really save them."""
 
 import codecs
+import difflib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ def load_cluster(path: Path | str) -> ClusterSpec:
     """Read and validate a cluster file or a stack file. Raises `SpecError`."""
     try:
         data = _cluster_arguments(_read(Path(path)))
-    except _UnreadableError as error:
+    except SpecError as error:
         raise SpecError(error.problems, str(path)) from None
     return ClusterSpec.parse(data, str(path))
 
@@ -145,19 +147,36 @@ def _cluster_arguments(document: Any) -> Any:
     if not isinstance(document, dict):
         raise _UnreadableError("the file does not hold a mapping; start it with `image: <the gpu-fabric image>`")
     by_folded_key = {fold(key): value for key, value in document.items()}
-    if not by_folded_key.keys() <= _STACK_KEYS:
+    if _STACK_KEYS.isdisjoint(by_folded_key):
         return document
+    if strays := [key for key in document if fold(key) not in _STACK_KEYS]:
+        raise SpecError(Problem((key,), "is outside `config`, where Pulumi ignores it; indent it") for key in strays)
     config = by_folded_key.get("config")
     if not isinstance(config, dict):
         raise _UnreadableError(f"the stack file has no settings; add `{_PROJECT}:image` under `config`")
-    arguments: dict[str, Any] = {}
-    for key, value in config.items():
-        project, _, name = key.rpartition(":")
-        if project.lower() in ("", _PROJECT):
-            if name in arguments:
-                raise _UnreadableError(f"repeats the key {name}; keep one of them", ("config", key))
-            arguments[name] = _without_secrets(value)
-    return arguments
+    return {name: _without_secrets(config[key]) for name, key in stack_keys(config, _PROJECT).items()}
+
+
+def stack_keys(keys: Iterable[str], project: str) -> dict[str, str]:
+    """Of a stack's configuration, the key that holds each argument. Raises `SpecError`.
+
+    A slip here would otherwise read as "no pools", and delete them all.
+    """
+    found: dict[str, str] = {}
+    problems = []
+    for key in keys:
+        prefix, _, name = key.rpartition(":")
+        if name in found and fold(prefix) in ("", fold(project)):
+            problems.append(Problem(("config", key), f"repeats the key {found[name]}; keep one of them"))
+        elif fold(prefix) in ("", fold(project)):
+            found[name] = key
+        elif difflib.get_close_matches(fold(prefix)[:64], [fold(project)], cutoff=0.8):
+            problems.append(Problem(("config", key), f"belongs to another project; did you mean {project}:{name}?"))
+    if not problems and not difflib.get_close_matches("pools", [fold(name) for name in found]):
+        problems.append(Problem(("config", f"{project}:pools"), "is required; list the pools, or write [] for none"))
+    if problems:
+        raise SpecError(problems)
+    return found
 
 
 def _without_secrets(value: Any) -> Any:

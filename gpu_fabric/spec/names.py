@@ -23,6 +23,8 @@ OPERATOR_LABELS_ANNOTATION = f"{GROUP}/operator-labels.v1"
 CHANGING_ANNOTATION = f"{GROUP}/changing"
 # On a pod template or a wanted object: a digest of what was declared.
 REVISION_ANNOTATION = f"{GROUP}/revision"
+# On the namespace, followed by a digest: the component and stack that own the installation.
+OWNER_ANNOTATION_PREFIX = f"owner.{GROUP}/"
 # On a FabricManagerPolicy or DraDriver that was declared inside its pool.
 INLINE_ANNOTATION = f"{GROUP}/inline"
 

@@ -77,7 +77,11 @@ def unknown():
 
 
 def without_pulumi_annotations(obj):
-    kept = {key: value for key, value in obj["metadata"].pop("annotations", {}).items() if "pulumi.com" not in key}
+    kept = {
+        key: value
+        for key, value in obj["metadata"].pop("annotations", {}).items()
+        if not key.startswith(("pulumi.com/", "owner."))
+    }
     return obj | {"metadata": obj["metadata"] | ({"annotations": kept} if kept else {})}
 
 

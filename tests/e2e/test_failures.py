@@ -53,6 +53,13 @@ def test_another_namespace_is_refused_at_preview(stack):
     stack.declare([pool("hgx")])
 
 
+def test_a_second_owner_is_refused_before_it_adopts_anything(stacks):
+    intruder = stacks.new("intruder").declare([])
+    assert "already installed by GpuPassthroughCluster 'gpus' in stack failures/test" in intruder.failing_up()
+    held = [resource["type"] for resource in intruder.raw.export_stack().deployment["resources"]]
+    assert [kind for kind in held if kind.startswith("kubernetes:")] == []
+
+
 def test_an_agent_that_cannot_start_fails_the_update_and_halts_the_rollout(lab, stack):
     writes = {name: lab.nodes[name].host.writes() for name in ("good", "bad")}
     lab.nodes["bad"].broken_images.add(SECRET_IMAGE)

@@ -45,6 +45,7 @@ def load(tmp_path):
     [
         CLEAN,
         STACK,
+        STACK.replace("gpu-fabric:pools", "GPU_Fabric:pools"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-le"),
@@ -53,7 +54,7 @@ def load(tmp_path):
         CLEAN.replace("maxUnavailable: 2", "<<: {maxUnavailable: 2, name: other}"),
         json.dumps(DATA, indent="\t"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_as_people_save_it_means_what_was_typed(load, content):
     assert load(content) == files.ClusterSpec.parse(DATA)
@@ -71,7 +72,10 @@ def test_a_file_as_people_save_it_means_what_was_typed(load, content):
         (f"{CLEAN}---\n{CLEAN}", "2 YAML documents"),
         ("image: caf\xe9\n".encode("latin-1"), "line 1 is not UTF-8"),
         ("image: \x07\n", "control characters"),
-        ("config: {}\n", "image: is required"),
+        ("config: {pools: []}\n", "image: is required"),
+        ("config: {gpu-fabric:image: a}\n", "write [] for none"),
+        (STACK.replace("gpu-fabric:pools", "gpu-fabirc:pools"), "did you mean gpu-fabric:pools?"),
+        (STACK + "gpu-fabric:wait: accepted\n", "is outside `config`"),
         ("encryptionsalt: x\n", "has no settings"),
         ("#" * (files.MAX_BYTES + 1), "larger than 256 KiB"),
         (BOMB, "use fewer aliases"),
@@ -79,7 +83,7 @@ def test_a_file_as_people_save_it_means_what_was_typed(load, content):
         ("[" * 100, "nested more than"),
         ("[" * 100_000, "nest"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_bad_file_names_the_cause_and_the_fix(load, content, expected):
     with pytest.raises(SpecError, match=r"cluster\.yaml") as caught:
@@ -94,4 +98,4 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
 
 
 def test_a_stacks_secret_is_read_as_a_stand_in(load):
-    assert load("config:\n  gpu-fabric:image:\n    secure: v1:abc\n").image == "secret"
+    assert load("config:\n  pools: []\n  gpu-fabric:image:\n    secure: v1:abc\n").image == "secret"

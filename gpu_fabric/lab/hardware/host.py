@@ -206,7 +206,7 @@ class SimulatedHost(Host):
         with self._kernel() as kernel:
             return str(marker) in kernel.state.markers
 
-    def start_worker(self) -> None:
+    def start_children(self, count: int) -> None:
         """A simulated write needs no child: one that would block is at its deadline at once."""
 
     def run(self, argv: Sequence[str], *, root: str = "/", timeout: float = 60) -> subprocess.CompletedProcess[str]:
