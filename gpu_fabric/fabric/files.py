@@ -1,12 +1,12 @@
 """Files on the host: found without leaving its root, and written whole or not at all."""
 
-import contextlib
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from gpu_fabric.durable import replace_file
 from gpu_fabric.fabric.errors import FabricError
 
 _MOST_LINKS = 40
@@ -56,24 +56,9 @@ def read(path: Path) -> str | None:
 
 def write(path: Path, text: str) -> None:
     """Replace a file atomically and durably, keeping its permissions."""
-    draft = path.with_name(f".{path.name}.new")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-            file.flush()
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), path.stat().st_mode)
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        replace_file(path, text.encode(errors="surrogateescape"))
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise unwritable(path, error) from None
 
 

@@ -1,13 +1,12 @@
 """The durable record of what each function had before we moved it. docs/binder.md describes the file."""
 
-import contextlib
 import json
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpu_fabric.durable import replace_file
 from gpu_fabric.host import HostError
 from gpu_fabric.pci.address import normalize_address
 from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
@@ -83,21 +82,9 @@ class Journal:
             return
         functions = {address: _entry_to_json(entry) for address, entry in sorted(self.entries.items())}
         text = json.dumps({"version": VERSION, "bootId": self._boot_id, "functions": functions}) + "\n"
-        draft = self.path.with_suffix(".json.new")
         try:
-            with open(draft, "wb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, self.path)
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            replace_file(self.path, text.encode())
         except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
             raise unwritable(self.path, error) from None
         self._stored_in, self._stored = self._boot_id, dict(self.entries)
 

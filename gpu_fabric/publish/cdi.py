@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric.durable import replace_file
 from gpu_fabric.publish.devices import device_id
 from gpu_fabric.publish.offer import Offer
-from gpu_fabric.publish.record import replace_file
 
 FOLDER = "run/cdi"
 _PREFIX = "gpu-fabric_"
@@ -41,7 +41,7 @@ def write(host_root: Path, specs: Iterable[dict[str, Any]]) -> None:
         path.unlink(missing_ok=True)
     for path, text in wanted.items():
         if not path.is_file() or path.read_bytes() != text.encode():
-            replace_file(path, text)
+            replace_file(path, text.encode())
 
 
 def _file_name(kind: str) -> str:

@@ -2,10 +2,11 @@
 
 import json
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from gpu_fabric.durable import replace_file
 
 _log = logging.getLogger(__name__)
 
@@ -88,22 +89,6 @@ def save(path: Path, record: Record) -> None:
         "node_keys": sorted(record.node_keys),
     }
     try:
-        replace_file(path, json.dumps(data, indent=2) + "\n")
+        replace_file(path, f"{json.dumps(data, indent=2)}\n".encode())
     except OSError as error:
         raise RecordError(f"cannot write {path}: {error.strerror}; make room, or make it writable") from error
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Readers see the old text or the new, also after a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,12 @@ _PROJECT = "gpu-fabric"
 _STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _SECRET_STAND_IN = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
-_HINTS = (("\n\t", "indent with spaces, not tabs"), ("\xa0", "replace its no-break spaces with plain ones"))
+_HINTS = (
+    ("```", "remove the lines of backticks around it"),
+    ("\n\t", "indent with spaces, not tabs"),
+    ("\xa0", "replace its no-break spaces with plain ones"),
+)
+_JSON_ESCAPE = re.compile(r"(\\ud[89ab]..\\ud[c-f]..)|\\.", re.IGNORECASE)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -68,12 +74,14 @@ def decode_text(raw: bytes) -> str:
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON may be indented with tabs, which YAML forbids. Inside its strings a tab is always escaped."""
+    """JSON may be indented with tabs, and may escape a character as two surrogates. YAML allows neither."""
     try:
         json.loads(text)
     except (ValueError, RecursionError):
         return text
-    return text.replace("\t", " ")
+    return _JSON_ESCAPE.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text).replace(
+        "\t", " "
+    )
 
 
 def compose_yaml(text: str) -> list[yaml.Node]:

@@ -1,5 +1,6 @@
 """Pulumi projects for end-to-end tests."""
 
+import contextlib
 import json
 import os
 import textwrap
@@ -10,9 +11,12 @@ from pulumi import automation
 
 from gpu_fabric import pci
 from gpu_fabric.kube import kinds
+from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab import pulumi_cli
 from gpu_fabric.lab.console import LabError
 from gpu_fabric.lab.processes import wait_for
+from gpu_fabric.manifests.cluster import render
+from gpu_fabric.spec import ClusterSpec
 
 IMAGE = "registry.example.com/gpu-fabric:0.1.0"
 CLUSTER_PROGRAM = "from pulumi_gpu_fabric import stack\n\nstack.run()\n"
@@ -71,6 +75,17 @@ class Stacks:
     def new(self, project, program=CLUSTER_PROGRAM, **options):
         """Other stacks refer to it as organization/<project>/test."""
         return Stack(self._lab, project, program, **options)
+
+
+def apply_cluster(lab, pools, image=IMAGE):
+    """As `gpu-fabric render | kubectl apply` would: quicker than Pulumi, and it waits for nothing."""
+
+    def applied(obj):
+        with contextlib.suppress(ApiError):  # a CRD that is not established yet
+            return lab.api.apply(obj)
+
+    for obj in render(ClusterSpec.parse({"image": image, "pools": pools})):
+        wait_for(lambda obj=obj: applied(obj), f"{obj['kind']} {obj['metadata']['name']} to be accepted")
 
 
 def diagnostics(output):

@@ -12,9 +12,7 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests.cluster import render
-from gpu_fabric.spec import ClusterSpec
-from tests.e2e.stacks import on_vfio, pool, pool_status, settled
+from tests.e2e.stacks import apply_cluster, on_vfio, pool, pool_status, settled
 
 pytestmark = pytest.mark.lab
 
@@ -25,12 +23,7 @@ BY_DRA = SHARED | {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
 
 
 def declare(lab, image, keys):
-    def applied(obj):
-        with contextlib.suppress(ApiError):  # a CRD that is not established yet
-            return lab.api.apply(obj)
-
-    for obj in render(ClusterSpec.parse({"image": image, "pools": [pool("hgx", **keys)]})):
-        wait_for(lambda obj=obj: applied(obj), f"{obj['kind']} {obj['metadata']['name']} to be accepted")
+    apply_cluster(lab, [pool("hgx", **keys)], image)
 
 
 class Witness(threading.Thread):

@@ -72,6 +72,8 @@ def test_a_file_as_people_save_it_means_what_was_typed(load, content):
         (f"{CLEAN}---\n{CLEAN}", "2 YAML documents"),
         ("image: caf\xe9\n".encode("latin-1"), "line 1 is not UTF-8"),
         ("image: \x07\n", "control characters"),
+        (f"```yaml\n{CLEAN}```\n", "backticks"),
+        (json.dumps({"image": "\U0001f3a8"}), 'image = "\U0001f3a8": is not an image reference'),
         ("config: {pools: []}\n", "image: is required"),
         ("config: {gpu-fabric:image: a}\n", "write [] for none"),
         (STACK.replace("gpu-fabric:pools", "gpu-fabirc:pools"), "did you mean gpu-fabric:pools?"),
@@ -83,7 +85,7 @@ def test_a_file_as_people_save_it_means_what_was_typed(load, content):
         ("[" * 100, "nested more than"),
         ("[" * 100_000, "nest"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_a_bad_file_names_the_cause_and_the_fix(load, content, expected):
     with pytest.raises(SpecError, match=r"cluster\.yaml") as caught:
