@@ -61,13 +61,6 @@ def test_the_readmes_session_runs_and_changes_no_file(shell):
     assert (shell.checkout / lab_stack).read_text() == (readme.ROOT / lab_stack).read_text()
 
 
-def test_the_readmes_program_takes_both_kinds_of_board_to_ready(shell):
-    assert readme.blocks("python") == [(readme.ROOT / "examples/hgx-kubevirt/__main__.py").read_text()]
-    shell.in_lab("pulumi stack init lab && pulumi up", "examples/hgx-kubevirt")
-    status = json.loads(shell.in_lab("kubectl get gpupool hgx -o jsonpath={.status}"))
-    assert (status["phase"], status["nodes"]["ready"], status["gpus"]) == ("Ready", 2, 16)
-
-
 @pytest.fixture(scope="module")
 def platform(shell):
     """A stack for the tenants' examples to refer to."""
@@ -86,6 +79,13 @@ def test_every_example_previews(shell, platform, example):
     folder = f"examples/{example}"
     config = f"--config platform={platform}" * ("platform:" in (shell.checkout / folder / "Pulumi.yaml").read_text())
     assert " to create" in shell.in_lab(f"pulumi stack init preview && pulumi preview {config}", folder)
+
+
+def test_the_readmes_program_takes_both_kinds_of_board_to_ready(shell):
+    assert readme.blocks("python") == [(readme.ROOT / "examples/hgx-kubevirt/__main__.py").read_text()]
+    shell.in_lab("pulumi stack init lab && pulumi up", "examples/hgx-kubevirt")
+    status = json.loads(shell.in_lab("kubectl get gpupool hgx -o jsonpath={.status}"))
+    assert (status["phase"], status["nodes"]["ready"], status["gpus"]) == ("Ready", 2, 16)
 
 
 def test_the_first_cluster_page_can_be_followed(shell):
