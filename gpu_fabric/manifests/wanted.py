@@ -38,18 +38,24 @@ def pool_objects(pool: PoolSpec, placement: Placement, agent_revision: object = 
         together.append(policy_objects(pool.name, pool.fabric_manager, placement, inline=True)[WANTED_ROLE])
     if pool.dra:
         together.append(dra_driver_objects(pool, placement, inline=True)[WANTED_ROLE])
-    spec = pool.part(PoolSettings).to_data() | _expecting(together)
+    spec = _pruned(pool.part(PoolSettings).to_data()) | _expecting(together)
     if agent_revision is not None:
         spec.setdefault("expects", []).append({"kind": "DaemonSet", "name": names.AGENT, "revision": agent_revision})
     return needs | {WANTED_ROLE: kube_object(names.API_VERSION, "GpuPool", pool.name, "pool", spec=spec)}
 
 
 def _companion(kind: str, pool: str, settings: Object, needs: Iterable[Object], inline: bool) -> Object:
-    spec = {"pool": pool} | settings | _expecting(needs)
+    spec = {"pool": pool} | _pruned(settings) | _expecting(needs)
     obj = kube_object(names.API_VERSION, kind, pool if inline else f"{pool}.standalone", "pool", spec=spec)
     if inline:
         obj["metadata"]["annotations"] = {names.INLINE_ANNOTATION: "true", names.REVISION_ANNOTATION: revision(spec)}
     return obj
+
+
+def _pruned(settings: Object) -> Object:
+    """Server-side apply turns a mapping that an update empties into null, which the schema then refuses."""
+    pruned = {key: _pruned(value) if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: value for key, value in pruned.items() if value != {}}
 
 
 def _expecting(objects: Iterable[Object]) -> Object:

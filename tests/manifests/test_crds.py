@@ -6,11 +6,12 @@ import subprocess
 import pytest
 
 from gpu_fabric.kube.api import ApiError
+from gpu_fabric.kube.kinds import kind_of
 from gpu_fabric.lab import programs
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.manifests import crds
 from gpu_fabric.manifests.cluster import render
-from gpu_fabric.spec import SpecError, load_cluster, names
+from gpu_fabric.spec import ClusterSpec, SpecError, load_cluster, names
 from gpu_fabric.spec.wanted import DraDriverSpec, FabricManagerPolicySpec, GpuPoolSpec
 from tests.manifests.test_render import STACK_FILES
 
@@ -104,3 +105,18 @@ def test_kubectl_shows_the_printer_columns(api, control_plane):
     assert dict(zip(header, row, strict=True)) == {
         "NAME": "columns", "PHASE": "Progressing", "READY": "2", "NODES": "3", "GPUS": "16", "PUBLISHER": "dra",
     }  # fmt: skip
+
+
+def test_an_update_can_take_every_optional_key_away_again(api):
+    policy = {"driver": {"version": "595.91.07", "os": "ubuntu24.04"}, "failureModes": {"nvswitch": "disable-switch"}}
+    full = {
+        "fabricManager": policy | {"extraConfig": {"A": "1"}},
+        "dra": {"featureGates": {"TimeSlicingSettings": True}},
+    }
+    for keys in (full, {"fabricManager": {}, "dra": {}}):
+        pool = {"name": "shrinking", "nodeSelector": {"a": "b"}, "nodeImage": {"os": "ubuntu"}} | keys
+        objects = render(ClusterSpec.parse({"image": "i", "pools": [pool]}))
+        wanted_objects = [obj for obj in objects if obj["apiVersion"] == names.API_VERSION]
+        assert [api.apply(obj)["spec"] for obj in wanted_objects] == [obj["spec"] for obj in wanted_objects]
+    for obj in wanted_objects:
+        api.delete(kind_of(obj), "shrinking")
