@@ -27,6 +27,18 @@ class Board(Installation):
     def use(self, layout):
         self.layout = layout
         self.declare(fabricManager=SHARED, devicePlugin={"partitions": LAYOUTS[layout]})
+        wait_for(lambda: self._admits({f"{BASE}-x1": 1}) == (layout == "fixed"), "the layout's admission policy")
+
+    def _admits(self, limits):
+        """The API server takes up to a second to start enforcing a changed policy."""
+        spec = {"containers": [{"name": "main", "image": "any", "resources": {"limits": limits}}]}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe", "namespace": "default"}, "spec": spec}
+        try:
+            return bool(self.api.create(pod, dry_run=True))
+        except ApiError as error:
+            if "ValidatingAdmissionPolicy" not in str(error):
+                raise
+            return False
 
     def ask(self, name, size, **options):
         limits = {f"{BASE}-x{size}": size} | ({SLOTS: size} if self.layout == "flexible" else {})
