@@ -9,6 +9,7 @@ import shutil
 import statistics
 import subprocess
 import sysconfig
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -63,15 +64,23 @@ def _bare_writes() -> None:
         thread.join()
 
 
-def _command(verb: str, status: int) -> None:
-    # On Debian's own Python, as on a node, whichever build this environment was made from.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), sysconfig.get_path("purelib")])}
-    command = ["/usr/bin/python3", shutil.which("gpu-fabric"), verb, "--all"]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+def _install(folder: Path) -> str:
+    """The command in a virtual environment of Debian's Python, which runs no start-up hook of the system's packages."""
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", folder], check=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    (packages / "gpu-fabric.pth").write_text(f"{Path.cwd()}\n{sysconfig.get_path('purelib')}\n")
+    program = folder / "bin/gpu-fabric"
+    program.write_text(f"#!{folder}/bin/python\nfrom gpu_fabric.cli import main\nmain()\n")
+    program.chmod(0o755)
+    return str(program)
+
+
+def _command(program: str, verb: str, status: int) -> None:
+    done = subprocess.run([program, verb, "--all"], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": ""})
     assert done.returncode == status, done.stderr
 
 
-def one_round(driverctl: str) -> dict[str, float]:
+def one_round(driverctl: str, program: str) -> dict[str, float]:
     """Runs in the guest."""
     from unittest import mock
 
@@ -93,7 +102,7 @@ def one_round(driverctl: str) -> dict[str, float]:
 
     contenders = {
         DRIVERCTL: card_by_card,
-        COMMAND: lambda: _command("bind", 0),
+        COMMAND: lambda: _command(program, "bind", 0),
         BARE: _bare_writes,
         CALL: lambda: Binder(rig.host, STATE_DIR).bind(Selection()),
     }
@@ -104,11 +113,11 @@ def one_round(driverctl: str) -> dict[str, float]:
             assert _drivers() == ["vfio-pci"] * 8, name
 
     with rig.hold(GPUS[0]):
-        seconds[HELD_ON_VFIO] = _timed(lambda: _command("restore", 1))
+        seconds[HELD_ON_VFIO] = _timed(lambda: _command(program, "restore", 1))
     assert _drivers() == ["vfio-pci"] + ["nvidia"] * 7
     _reset()
     with rig.hold(GPUS[0]):
-        seconds[HELD_ON_NVIDIA] = _timed(lambda: _command("bind", 1))
+        seconds[HELD_ON_NVIDIA] = _timed(lambda: _command(program, "bind", 1))
     assert _drivers() == ["nvidia"] + ["vfio-pci"] * 7
     return seconds
 
@@ -124,9 +133,11 @@ def main() -> None:
         raise SystemExit(reason)
     package, load = vmlab.unpacked("driverctl"), os.getloadavg()[0]
     driverctl = str(next(package.glob("**/sbin/driverctl")))
-    with vmlab.boot("gpu*8", kernel=options.kernel, shares=[package]) as guest:
-        # The first round fills the guest's page cache, and is left out.
-        rounds = [guest.call("benchmarks.bind", "one_round", driverctl) for _ in range(options.rounds + 1)][1:]
+    with tempfile.TemporaryDirectory() as folder:
+        program = _install(Path(folder))
+        with vmlab.boot("gpu*8", kernel=options.kernel, shares=[package, folder]) as guest:
+            rounds = [guest.call("benchmarks.bind", "one_round", driverctl, program) for _ in range(options.rounds + 1)]
+    del rounds[0]  # it fills the guest's page cache
     print(f"Linux {guest.release}; {options.rounds} rounds; load {load:.1f} before, {os.getloadavg()[0]:.1f} after")
     median = {}
     for name in (DRIVERCTL, COMMAND, BARE, APPLY, CALL, HELD_ON_NVIDIA, HELD_ON_VFIO):

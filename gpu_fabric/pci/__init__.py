@@ -1,4 +1,7 @@
-"""A host's GPUs, and moving them between host drivers and vfio. Standard library only."""
+"""A host's GPUs, and moving them between host drivers and vfio. Standard library only.
+
+Records are named tuples: a frozen dataclass takes several times as long to define, and every command waits for that.
+"""
 
 from gpu_fabric.pci.address import normalize_address, normalize_id
 from gpu_fabric.pci.binder import Binder

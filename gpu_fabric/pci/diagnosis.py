@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_fabric.host import Host
 from gpu_fabric.pci import checks, drivers
@@ -14,8 +14,7 @@ from gpu_fabric.pci.selection import Selection, select
 __all__ = ["Diagnosis", "diagnose"]
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(NamedTuple):
     passed: tuple[str, ...]
     refusals: tuple[Notice, ...]
     warnings: tuple[Notice, ...]

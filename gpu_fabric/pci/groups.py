@@ -1,7 +1,7 @@
 """The IOMMU groups that a VM could take right now."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu_fabric.host import Host
 from gpu_fabric.pci.inventory import Function, Inventory, read_function
@@ -9,8 +9,7 @@ from gpu_fabric.pci.inventory import Function, Inventory, read_function
 __all__ = ["UsableGroup", "usable_groups"]
 
 
-@dataclass(frozen=True)
-class UsableGroup:
+class UsableGroup(NamedTuple):
     number: int
     functions: tuple[Function, ...]  # the members on vfio
     device: str  # "/dev/vfio/N", as the host names it

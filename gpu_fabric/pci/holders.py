@@ -7,8 +7,7 @@ import stat
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpu_fabric.host import Host
 from gpu_fabric.pci.address import address_key
@@ -30,8 +29,7 @@ _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE = -100, 0x4000, 1
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
-@dataclass(frozen=True)
-class Holder:
+class Holder(NamedTuple):
     address: str
     pid: int | None  # None: the kernel says that the function is open, by no process that we can see
     command: str

@@ -7,9 +7,9 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.pci.address import address_key
@@ -49,8 +49,7 @@ def is_vfio(driver: str | None) -> bool:
     return driver is not None and driver.replace("_", "-").endswith("vfio-pci")
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     address: str
     id: str  # "10de:2330"
     class_code: str  # "030200"
@@ -82,8 +81,7 @@ class Function:
         return not (self.on_vfio or self.driver in (None, "pci-stub", "pcieport"))
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     """A GPU or NVSwitch with the other functions in its slot."""
 
     functions: tuple[Function, ...]

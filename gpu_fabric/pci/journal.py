@@ -2,9 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpu_fabric.durable import replace_file
 from gpu_fabric.host import HostError
@@ -25,14 +24,12 @@ class UnwritableJournalError(HostError):
     pass
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     driver: str | None
     override: str | None
 
 
-@dataclass(frozen=True)
-class Transit:
+class Transit(NamedTuple):
     """A move that was begun and is not known to have ended."""
 
     start: Binding
@@ -40,8 +37,7 @@ class Transit:
     releases: bool  # reaching the goal gives the function back to the host
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     id: str
     original: Binding
     held: bool = False  # ours to give back
@@ -71,7 +67,7 @@ class Journal:
                 continue
             elif written_in != boot_id:
                 if function.is_primary and function.on_vfio and is_vfio(entry.original.driver):
-                    self.entries[address] = replace(entry, held=False, transit=None)
+                    self.entries[address] = entry._replace(held=False, transit=None)
             elif entry.transit or function.on_vfio or (entry.held and function.driver is None):
                 self.entries[address] = entry  # otherwise someone else has given it to a host driver
         self._stored_in = written_in
@@ -127,12 +123,16 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
     transit = entry.transit
     return {
         "id": entry.id,
-        "original": vars(entry.original),
+        "original": entry.original._asdict(),
         "held": entry.held,
         "awaitsDriver": entry.awaits_driver,
         "persistence": entry.persistence,
-        "transit": transit and {"start": vars(transit.start), "goal": vars(transit.goal), "releases": transit.releases},
+        "transit": transit and _transit_to_json(transit),
     }
+
+
+def _transit_to_json(transit: Transit) -> dict[str, Any]:
+    return {"start": transit.start._asdict(), "goal": transit.goal._asdict(), "releases": transit.releases}
 
 
 def _entry_from_json(entry: dict[str, Any]) -> Entry:

@@ -3,8 +3,8 @@
 import contextlib
 import errno
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_fabric.host import BlockedError, Host
 from gpu_fabric.pci import checks
@@ -17,8 +17,7 @@ from gpu_fabric.pci.report import Notice, Reason
 _Targets = Mapping[str, Binding]
 
 
-@dataclass(frozen=True)
-class Sysfs:
+class Sysfs(NamedTuple):
     """One function's driver and override, with a deadline on whatever waits for the device's lock."""
 
     host: Host
@@ -47,10 +46,9 @@ class Sysfs:
         self.host.write_in_child(path, address, marker=self.markers / address, timeout=self.timeout)
 
 
-@dataclass
-class Outcome:
-    reached: str | None = None  # "goal", "start", or None if the card is somewhere between
-    refusals: list[Notice] = field(default_factory=list)
+class Outcome(NamedTuple):
+    reached: str | None  # "goal", "start", or None if the card is somewhere between
+    refusals: list[Notice]
 
 
 class _StepError(Exception):
@@ -80,7 +78,7 @@ class Mover:
                 undone = " The card is as it was." if outcome.reached else ""
                 outcome.refusals.insert(0, Notice(error.address, error.reason, error.message + undone))
             return outcome
-        return Outcome("goal")
+        return Outcome("goal", [])
 
     def retreat(self) -> Outcome:
         """Go back to the start. Failing that, give every function some driver, and take none off one."""
@@ -92,7 +90,7 @@ class Mover:
             except _StepError as error:
                 problem = error
             else:
-                return Outcome("start")
+                return Outcome("start", [])
         self._rescue()
         refusals = [checks.stuck(address) for address in sorted(self._stuck)]
         if problem and problem.reason is not Reason.STUCK:

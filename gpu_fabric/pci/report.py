@@ -1,7 +1,7 @@
 """What a run of the binder did, and what it would not do."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 __all__ = ["Move", "Notice", "Reason", "Report"]
 
@@ -47,8 +47,7 @@ class Reason(StrEnum):
 _WAITING = {Reason.IN_USE, Reason.FABRIC_MANAGER_ACTIVE, Reason.ANOTHER_RUN}
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     address: str
     from_driver: str | None
     to_driver: str | None
@@ -57,8 +56,7 @@ class Move:
         return {"address": self.address, "from": self.from_driver, "to": self.to_driver}
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(NamedTuple):
     """A refusal or a warning. `address` is None when it is about the whole host."""
 
     address: str | None
@@ -74,8 +72,7 @@ class Notice:
         return {"address": self.address, "reason": self.reason.value, "message": self.message}
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     moves: tuple[Move, ...] = ()
     refusals: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()

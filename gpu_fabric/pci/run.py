@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 
 from gpu_fabric.host import BlockedError, HostError
 from gpu_fabric.pci import checks, drivers
@@ -174,7 +173,7 @@ class Run:
             for function in job.functions:
                 self._journal.entries[function.address] = self._entry(job, function)
         for address in job.persistent:
-            self._journal.entries[address] = replace(self._journal.entries[address], persistence=True)
+            self._journal.entries[address] = self._journal.entries[address]._replace(persistence=True)
         return True
 
     def _record_bystanders(self) -> None:
@@ -198,11 +197,11 @@ class Run:
                 awaits = function.is_primary and now == Binding(None, None)
                 awaits = awaits and not drivers.loaded_host_driver(self._host, function)
                 entry = Entry(function.id, now, awaits_driver=awaits)
-            entry = replace(entry, held=True)
+            entry = entry._replace(held=True)
             goal = now if now.driver == driver and not interrupted else Binding(driver, driver)
         # After an interruption, the way back leads to where that move began, not to where it stopped.
         start = interrupted.start if interrupted else now
-        return replace(entry, transit=Transit(start, goal, releases=job.purpose is Purpose.RESTORE))
+        return entry._replace(transit=Transit(start, goal, releases=job.purpose is Purpose.RESTORE))
 
     def _move(self, job: Job) -> Outcome:
         transits = {a: transit for a in job.drivers if (transit := self._journal.entries[a].transit)}
@@ -221,12 +220,12 @@ class Run:
         for address in job.persistent:
             if problem := set_persistence(self._host, address, False):
                 problems.append(problem)
-                self._journal.entries[address] = replace(self._journal.entries[address], persistence=False)
+                self._journal.entries[address] = self._journal.entries[address]._replace(persistence=False)
         give_up = time.monotonic() + (0 if problems else 2)
         while found := holders(self._host, self._inventory, job.persistent):
             if time.monotonic() >= give_up:
                 notices = checks.in_use(self._inventory, found)
-                return [replace(notice, message=" ".join([notice.message, *problems])) for notice in notices]
+                return [notice._replace(message=" ".join([notice.message, *problems])) for notice in notices]
             time.sleep(0.2)
         return []
 
@@ -242,9 +241,9 @@ class Run:
                 held = entry.held and not entry.transit.releases
             else:
                 held = entry.held and (entry.transit.start != entry.original or is_vfio(entry.original.driver))
-            entry = replace(entry, held=held, transit=None)
+            entry = entry._replace(held=held, transit=None)
             if entry.persistence and self._sysfs.driver(address) == "nvidia":
-                entry = replace(entry, persistence=False)
+                entry = entry._replace(persistence=False)
                 if problem := set_persistence(self._host, address, True):
                     self._warnings.append(Notice(address, Reason.PERSISTENCE_OFF, f"{problem} Run it by hand."))
             if is_worth_keeping(entry, function):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu_fabric.pci.address import normalize_address, normalize_id
 from gpu_fabric.pci.inventory import Card, Function, Inventory, Kind
@@ -27,8 +28,7 @@ class Selection:
         object.__setattr__(self, "addresses", tuple(dict.fromkeys(map(normalize_address, self.addresses))))
 
 
-@dataclass(frozen=True)
-class Selected:
+class Selected(NamedTuple):
     cards: tuple[Card, ...]
     companions: tuple[Function, ...]  # other vendors' functions, named by address, in a selected card's IOMMU group
     refusals: tuple[Notice, ...]
