@@ -5,6 +5,7 @@ of a simulated H100 board, since real nodes do that work side by side and not on
 """
 
 import contextlib
+import json
 import threading
 import time
 import types
@@ -70,7 +71,11 @@ class Fleet:
         self._replaying.start()
         self._control = LabNode(plane.api, "control", None)
         self._control.register({}, [])
-        list(self._workers.map(self._add_node, (f"hgx-{index}" for index in range(count))))
+        nodes = [f"hgx-{index}" for index in range(count)]
+        list(self._workers.map(self._add_node, nodes))
+        # Only now, or Kubernetes would catch up on the cluster's size, with a write a node, while the pool converges.
+        list(self._workers.map(self._taint, nodes))
+        self._clients = {name: self._client(name) for name in nodes}
         threading.Thread(target=self._watch_pods, daemon=True).start()
 
     @property
@@ -90,9 +95,19 @@ class Fleet:
         self._plane.api.create(
             {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": LABELS}, "status": status}
         )
+
+    def _taint(self, name):
         self._plane.api.patch(
             kinds.NODE, name, {"spec": {"taints": [{"key": names.STARTUP_TAINT, "effect": "NoSchedule"}]}}
         )
+
+    def _client(self, node):
+        """Made ahead, as starting a process is the node's work. Like a pod's, it reads its token on connecting."""
+        kubeconfig = self._plane.write_kubeconfig(self._plane.folder / f"{node}.json", "")
+        config = json.loads(kubeconfig.read_text())
+        config["users"][0]["user"] = {"tokenFile": f"{node}.token"}
+        kubeconfig.write_text(json.dumps(config))
+        return Api(kubeconfig, manager=names.AGENT)
 
     def _watch_pods(self):
         version = next(self._plane.api.pages(kinds.POD))["metadata"]["resourceVersion"]
@@ -109,11 +124,11 @@ class Fleet:
                             self._workers.submit(self._start_agent, pod)
 
     def _start_agent(self, pod):
-        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
-        kubeconfig = self._plane.write_kubeconfig(self._plane.folder / name, self._plane.pod_token(pod))
-        identity = loop.Identity(pod["spec"]["nodeName"], f"{namespace}/{name}", revision_of(pod))
+        name, namespace, node = pod["metadata"]["name"], pod["metadata"]["namespace"], pod["spec"]["nodeName"]
+        (self._plane.folder / f"{node}.token").write_text(self._plane.pod_token(pod))
+        identity = loop.Identity(node, f"{namespace}/{name}", revision_of(pod))
         host = types.SimpleNamespace(boot_id=lambda: "boot")
-        agent = loop.Agent(Api(kubeconfig, manager=names.AGENT), host, Path(), identity)
+        agent = loop.Agent(self._clients[node], host, Path(), identity)
         self._agents.append(agent)
         threading.Thread(target=agent.run, args=(lambda: None,), daemon=True).start()
         running = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}

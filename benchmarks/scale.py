@@ -1,14 +1,12 @@
-"""A pool of many nodes on a real API server: time to Ready, writes, the controller's memory, and `pulumi preview`.
+"""A pool of many nodes on a real API server: time to Ready beside bare writes, and the controller's memory.
 
-Usage: python -m benchmarks.scale [NODES...]
+Usage: python -m benchmarks.scale [--runs 3] [NODES...]
 """
 
+import argparse
 import json
-import logging
 import re
-import resource
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -16,19 +14,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.fleet import LABELS, THREADS, Fleet
+from benchmarks.fleet import THREADS, Fleet
+from benchmarks.stacks import ARGUMENTS, POOL, Project, component_program, prepare_process, seconds
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.informer import Informer
-from gpu_fabric.lab import pulumi_cli
 from gpu_fabric.lab.control_plane import running_control_plane
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests.cluster import render
-from gpu_fabric.spec import ClusterSpec
 
-POOL = {"name": "hgx", "nodeSelector": LABELS, "fabricManager": {"mode": "shared-nvswitch"}}
-ARGUMENTS = {"image": "registry.example.com/gpu-fabric:0.1.0", "pools": [POOL]}
 IDLE_SECONDS = 20
-PREVIEWS = 3
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -38,43 +31,6 @@ AUDIT_POLICY = {
         {"level": "Metadata", "verbs": ["create", "update", "patch", "delete"]},
     ],
 }
-LITERALS = """
-import pulumi
-import pulumi_kubernetes as k8s
-
-for index, obj in enumerate({objects!r}):
-    group, _, version = obj["apiVersion"].rpartition("/")
-    # It takes over the objects that the component made, so that both previews look at one cluster.
-    annotations = obj["metadata"].setdefault("annotations", {{}})
-    annotations |= {{"pulumi.com/skipAwait": "true", "pulumi.com/patchForce": "true"}}
-    if group == "gpu-fabric.io":
-        k8s.apiextensions.CustomResource(str(index), obj["apiVersion"], obj["kind"], obj["spec"], obj["metadata"])
-    else:
-        module = getattr(getattr(k8s, group.partition(".")[0] or "core"), version)
-        fields = {{"role_ref" if key == "roleRef" else key: value for key, value in obj.items() if key != "apiVersion"}}
-        getattr(module, obj["kind"])(str(index), **fields)
-"""
-
-
-def project(plane, name, program):
-    folder = plane.folder.parent / name
-    folder.mkdir()
-    (folder / "Pulumi.yaml").write_text(f"name: {name}\nruntime: python\n")
-    (folder / "__main__.py").write_text(program)
-    pulumi_cli.run(plane, folder, "stack", "init", "bench")
-    return folder
-
-
-def seconds(action):
-    began = time.monotonic()
-    action()
-    return time.monotonic() - began
-
-
-def previews(plane, *folders):
-    """The median of each project, run in turn after one round to warm up."""
-    rounds = [[seconds(lambda f=f: pulumi_cli.run(plane, f, "preview")) for f in folders] for _ in range(PREVIEWS + 1)]
-    return [round(statistics.median(column), 2) for column in zip(*rounds[1:], strict=True)]
 
 
 class Audit:
@@ -88,30 +44,29 @@ class Audit:
         return Counter("ours" if ":gpu-fabric-" in user else "others" for user in users)
 
 
-def converge(plane, folder, count, audit):
+def converge(plane, count, audit):
     """Seconds from the GpuPool's creation until it has every node Ready, and the writes in that time."""
-    moments, writes, lock = {}, Counter(), threading.Lock()
+    moments, lock = {}, threading.Lock()
 
     def note():
         with lock:
-            status = informer.objects().get("hgx", {}).get("status", {})
+            status = informer.objects().get(POOL["name"], {}).get("status", {})
             if informer.objects() and "made" not in moments:
                 moments["made"] = time.monotonic()
                 audit.since_last()
             if status.get("phase") == "Ready" and status["nodes"]["ready"] == count:
                 moments.setdefault("ready", time.monotonic())
 
-    (folder / "__main__.py").write_text(component_program(ARGUMENTS | {"pools": []}))
-    pulumi_cli.run(plane, folder, "up", "--yes", "--skip-preview")
+    project = Project(plane, "ours", component_program(ARGUMENTS | {"pools": []}))
+    project.up()
     informer = Informer(plane.api, kinds.GPU_POOL, note)
     informer.start()
-    (folder / "__main__.py").write_text(component_program(ARGUMENTS))
-    pulumi_cli.run(plane, folder, "up", "--yes", "--skip-preview")
+    project.rewrite(component_program(ARGUMENTS))
+    project.up()
     wait_for(lambda: "ready" in moments, "the pool")
     informer.stop()
     time.sleep(3)
-    writes.update(audit.since_last())
-    return moments["ready"] - moments["made"], writes
+    return moments["ready"] - moments["made"], audit.since_last()
 
 
 def bare_writes(plane, count, nodes):
@@ -124,47 +79,44 @@ def bare_writes(plane, count, nodes):
         return seconds(lambda: list(workers.map(annotate, range(count))))
 
 
-def component_program(arguments):
-    return f"from pulumi_gpu_fabric import GpuPassthroughCluster\n\nGpuPassthroughCluster('gpus', {arguments!r})\n"
-
-
 def measure(count, scratch):
-    (scratch / "policy.json").write_text(json.dumps(AUDIT_POLICY))
-    log = scratch / f"audit-{count}.log"
-    flags = [f"--audit-policy-file={scratch / 'policy.json'}", f"--audit-log-path={log}", "--audit-log-maxsize=2000"]
+    policy, log = scratch / "policy.json", scratch / "audit.log"
+    policy.write_text(json.dumps(AUDIT_POLICY))
+    flags = [f"--audit-policy-file={policy}", f"--audit-log-path={log}", "--audit-log-maxsize=2000"]
     with running_control_plane(api_flags=flags) as plane:
         fleet, audit = Fleet(plane, count, POOL), Audit(log)
-        ours = project(plane, "ours", component_program(ARGUMENTS))
-        literals = project(plane, "literals", LITERALS.format(objects=render(ClusterSpec.parse(ARGUMENTS))))
-        result = {"nodes": count, "first preview s (ours, literals)": previews(plane, ours, literals)}
-        took, writes = converge(plane, ours, count, audit)
+        took, writes = converge(plane, count, audit)
         time.sleep(IDLE_SECONDS)
         idle = audit.since_last()["ours"]
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{fleet.controller.process.pid}/status").read_text())
-        bare = [round(bare_writes(plane, number, count), 1) for number in (writes["ours"], writes.total())]
-        result |= {
-            "to Ready s": round(took, 1),
-            "bare writes s (as many as ours, as all)": bare,
-            "our writes a node": round(writes["ours"] / count, 1),
-            "all writes a node": round(writes.total() / count, 1),
-            "our writes when idle": idle,
-            "controller peak MiB": round(int(peak[1]) / 1024),
-        }
-        print(json.dumps(result), flush=True)
-        (deployed,) = previews(plane, ours)
-        pulumi_cli.run(plane, literals, "up", "--yes", "--skip-preview")
-        print(json.dumps({"deployed preview s (ours, literals)": [deployed, *previews(plane, literals)]}), flush=True)
+        bare = bare_writes(plane, writes["ours"], count)
         fleet.close()
+    return {
+        "to Ready, s": took,
+        "as many bare writes as ours, s": bare,
+        "times the bare writes": took / bare,
+        "our writes a node": writes["ours"] / count,
+        "all writes a node": writes.total() / count,
+        "our writes when idle": idle,
+        "the controller's peak, MiB": int(peak[1]) / 1024,
+    }
 
 
 def main():
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    pulumi_cli.install()
-    logging.disable(logging.WARNING)  # every agent would report the end of its server
-    with tempfile.TemporaryDirectory() as scratch:
-        for count in map(int, sys.argv[1:] or (1, 100, 1000)):
-            measure(count, Path(scratch))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nodes", nargs="*", type=int, default=[100, 1000])
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    prepare_process()
+    runs = {count: [] for count in options.nodes}
+    for count in options.nodes * options.runs:
+        with tempfile.TemporaryDirectory() as scratch:
+            runs[count].append(measure(count, Path(scratch)))
+    for count, its in runs.items():
+        print(f"{count} nodes: the median, then each run")
+        for name in its[0]:
+            values = [run[name] for run in its]
+            print(f"  {name:32} {statistics.median(values):7.2f}  ({', '.join(f'{value:.2f}' for value in values)})")
 
 
 if __name__ == "__main__":

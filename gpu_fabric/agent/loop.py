@@ -67,7 +67,7 @@ class Agent:
             self._node.close()
 
     def _pass(self) -> float:
-        gpu_node = self._informer.objects().get(self._identity.node)
+        gpu_node = self._informer.get(self._identity.node)
         if gpu_node is None:
             return _NO_GPU_NODE_SECONDS
         try:

@@ -128,7 +128,7 @@ class Controller:
         """Progress is written once a second at most. An outcome, or the start of a change, is written at once."""
 
         def mere_progress(report: Write) -> bool:
-            before = self._informer_by_kind[report.kind].objects().get(report.name, {}).get("status", {})
+            before = (self._informer_by_kind[report.kind].get(report.name) or {}).get("status", {})
             after = report.body["status"]
             same = all(before.get(key) == after[key] for key in ("phase", "observedGeneration", "warnings"))
             return same and after["progress"] != SETTLED

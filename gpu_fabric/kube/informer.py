@@ -69,6 +69,10 @@ class Informer:
         with self._lock:
             return dict(self._objects)
 
+    def get(self, key: str) -> Object | None:
+        with self._lock:
+            return self._objects.get(key)
+
     def remember(self, obj: Object) -> None:
         """Take in the answer to our own write, so that the next reader does not act on the object as it was before."""
         with self._lock:
