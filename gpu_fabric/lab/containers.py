@@ -2,10 +2,10 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 
 from gpu_fabric.kube.api import Object
+from gpu_fabric.lab.processes import PYTHON
 from gpu_fabric.spec import names
 
 # NVIDIA's images, by the component that runs them.
@@ -14,6 +14,10 @@ _SIMULATED = {
     "dra-driver": "gpu_fabric.lab.publishers.dra_pod",
     "device-plugin": "gpu_fabric.lab.publishers.plugin_pod",
 }
+# Any other command would act on this machine itself.
+_DAEMONS = ("agent", "controller")
+# These name a place on the node, so a manifest's value is never passed on.
+_PLACES = ("--host-root", "--state-dir", "--listen")
 _INHERITED = ("PATH", "HOME", "LANG", "PYTHONPATH", "TMPDIR")
 
 
@@ -26,19 +30,19 @@ def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str]
     labels = pod["metadata"].get("labels", {})
     if labels.get(names.PART_OF_LABEL) == names.PART_OF and labels.get(names.COMPONENT_LABEL) in _SIMULATED:
         own = {"LAB_HOST_ROOT": str(host_root), "LAB_IMAGE": container["image"]}
-        return [sys.executable, "-m", _SIMULATED[labels[names.COMPONENT_LABEL]]], inherited | env | own
-    if container.get("command", [""])[0] != "gpu-fabric":
+        return [*PYTHON, "-m", _SIMULATED[labels[names.COMPONENT_LABEL]]], inherited | env | own
+    words = [*container.get("command", ()), *container.get("args", ())]
+    words = [re.sub(r"\$\((\w+)\)", lambda found: env.get(found[1], found[0]), each) for each in words]
+    if len(words) < 2 or words[0] != "gpu-fabric" or words[1] not in _DAEMONS:
         return None
-    arguments: list[str] = container["command"][1:] + container.get("args", [])
-    arguments = [re.sub(r"\$\((\w+)\)", lambda found: env.get(found[1], found[0]), each) for each in arguments]
-    if arguments[:1] == ["agent"]:
-        # The default is this machine's own /sys. Whatever the manifest says, an agent gets the simulated tree.
-        mounted = (_mounted(each, pod, host_root) for each in arguments if each.startswith("--host-root="))
-        root = next(filter(None, mounted), None)
-        if root is None:
-            return [sys.executable, "-c", "raise SystemExit('this pod mounts no simulated host')"], inherited
-        arguments.append(f"--host-root={root}")
-    return [sys.executable, "-m", "gpu_fabric", *arguments], inherited | env
+    places, rest = _take_places(words[2:])
+    forced = [f"--listen={address}:{places.get('--listen', '').rpartition(':')[2] or names.HTTP_PORT}"]
+    if words[1] == "agent":
+        if host_root is None or places.get("--host-root") not in _host_mounts(pod):
+            return [*PYTHON, "-c", "raise SystemExit('this pod mounts no simulated host')"], inherited
+        forced.append(f"--host-root={host_root}")
+    # Ours come first, where no option that lacks its value can swallow them.
+    return [*PYTHON, "-m", "gpu_fabric", words[1], *forced, *rest], inherited | env
 
 
 def readiness_url(pod: Object, address: str) -> str | None:
@@ -50,15 +54,26 @@ def readiness_url(pod: Object, address: str) -> str | None:
     return f"http://{address}:{ports.get(get['port'], get['port'])}{get['path']}"
 
 
-def _mounted(argument: str, pod: Object, host_root: Path | None) -> Path | None:
-    """Where a mount of the host's whole tree really is."""
+def _take_places(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    places, rest = {}, []
+    words = iter(arguments)
+    for word in words:
+        option, joined, value = word.partition("=")
+        if option in _PLACES:
+            places[option] = value if joined else next(words, "")
+        else:
+            rest.append(word)
+    return places, rest
+
+
+def _host_mounts(pod: Object) -> set[str]:
+    """Where the container sees the host's whole tree."""
     whole = {
         volume["name"] for volume in pod["spec"].get("volumes", ()) if volume.get("hostPath", {}).get("path") == "/"
     }
-    mounts = {
+    return {
         mount["mountPath"] for mount in pod["spec"]["containers"][0].get("volumeMounts", ()) if mount["name"] in whole
     }
-    return host_root if argument.partition("=")[2] in mounts else None
 
 
 def _value(entry: Object, pod: Object, address: str) -> str:

@@ -12,6 +12,9 @@ from typing import Self, TypeVar
 
 from gpu_fabric.lab.console import LabError
 
+# Without -P, a secrets.py in the current folder would be imported in place of the standard library's.
+PYTHON = (sys.executable, "-P")
+
 _T = TypeVar("_T")
 
 

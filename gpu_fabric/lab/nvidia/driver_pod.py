@@ -13,6 +13,7 @@ from gpu_fabric.fabric import scripts
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.nvidia import container
 from gpu_fabric.lab.nvidia.state import FOLDER, put
+from gpu_fabric.lab.processes import PYTHON
 
 _PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh", "nvidia-persistenced", "nvidia-smi")
 _RETRY_SECONDS = 0.2
@@ -22,7 +23,7 @@ _STOP = {signal.SIGTERM, signal.SIGINT}
 def _run_pod(host: SimulatedHost) -> None:
     folder = host.path(f"{FOLDER}/driver-image")
     for name in _PROGRAMS:
-        put(folder / name, f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__package__}.driver_pod {name} "$@"\n')
+        put(folder / name, f'#!/bin/sh\nexec {shlex.join(PYTHON)} -m {__package__}.driver_pod {name} "$@"\n')
         (folder / name).chmod(0o755)
     environment = {**os.environ, "GPU_FABRIC_ROOT": str(host.root), "PATH": f"{folder}:{os.defpath}"}
     os.execve("/bin/sh", ["sh", "-c", scripts.CONTAINER_START], environment)
