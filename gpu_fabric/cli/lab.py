@@ -70,7 +70,7 @@ def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 def up(nodes: list[tuple[str, str]]) -> None:
     """Start the lab unless it is up, and print its environment: eval "$(gpu-fabric lab up)"."""
     with _lab_errors():
-        from gpu_fabric.lab import keeper, programs, pulumi_cli
+        from gpu_fabric.lab import cluster, keeper, programs, pulumi_cli
 
         with programs.cache_lock("lab"):
             record = keeper.running()
@@ -81,7 +81,7 @@ def up(nodes: list[tuple[str, str]]) -> None:
             elif nodes and nodes != list(map(tuple, record["nodes"])):
                 raise click.ClickException("a lab with other nodes is up; run `gpu-fabric lab down` first")
         for node in (keeper.NodeRequest(*each) for each in record["nodes"]):
-            click.echo(f"Node {node.name}: {node.machine}, labelled {keeper.POOL_LABEL}={node.pool}", err=True)
+            click.echo(f"Node {node.name}: {node.machine}, labelled {cluster.POOL_LABEL}={node.pool}", err=True)
         click.echo(f"Host trees are in {record['folder']}/n, and pod logs in {record['folder']}/pods.", err=True)
         first = "" if record["selected"] else f"`pulumi stack init {keeper.STACK}` and "
         click.echo(f"With this environment, run {first}`pulumi up`. End with `gpu-fabric lab down`.", err=True)

@@ -16,6 +16,7 @@ from gpu_fabric.spec import names
 
 CONTROL_NODE = "control"
 MACHINE_LABEL = "example.com/machine"
+POOL_LABEL = "example.com/pool"
 
 # Keeps the controller off the nodes that tests reboot and cut off.
 _PREFER_CONTROL_NODE = {"key": "example.com/gpu-node", "effect": "PreferNoSchedule"}
@@ -48,16 +49,6 @@ class Lab:
         node = LabNode(self.api, name, host)
         self._register(node, {MACHINE_LABEL: machine, **labels}, [_PREFER_CONTROL_NODE, *taints])
         return node
-
-    def remove_node(self, name: str) -> None:
-        """Pull its plug, and delete its Node and pods."""
-        with self._lock:
-            node = self.nodes.pop(name)
-            pods = self._cut_power(node)
-        node.close()
-        self.api.delete(kinds.NODE, name)
-        for pod in pods:
-            self.api.delete(kinds.POD, pod.name, pod.namespace, gracePeriodSeconds=0)
 
     def label(self, name: str, labels: Mapping[str, str | None]) -> None:
         self.api.patch(kinds.NODE, name, {"metadata": {"labels": dict(labels)}})

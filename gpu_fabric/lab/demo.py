@@ -14,7 +14,7 @@ from rich.table import Table
 from gpu_fabric import __version__, pci
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab import pulumi_cli
-from gpu_fabric.lab.cluster import Lab, running_lab
+from gpu_fabric.lab.cluster import POOL_LABEL, Lab, running_lab
 from gpu_fabric.lab.console import LabError, say
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
@@ -24,8 +24,8 @@ _ARGUMENTS = {
     "image": f"registry.example.com/gpu-fabric:{__version__}",
     "timeoutSeconds": 300,
     "pools": [
-        {"name": "hgx", "nodeSelector": {"example.com/pool": "hgx"}, "fabricManager": {"mode": "shared-nvswitch"}},
-        {"name": "desk", "nodeSelector": {"example.com/pool": "desk"}},
+        {"name": "hgx", "nodeSelector": {POOL_LABEL: "hgx"}, "fabricManager": {"mode": "shared-nvswitch"}},
+        {"name": "desk", "nodeSelector": {POOL_LABEL: "desk"}},
     ],
 }
 _WORKLOAD = "two-gpu-vm"
@@ -38,7 +38,7 @@ def run() -> None:
     say("Starting a control plane and two simulated nodes. No real device is touched.")
     with running_lab() as lab:
         for name, (machine, pool) in _NODES.items():
-            lab.add_node(name, machine, {"example.com/pool": pool})
+            lab.add_node(name, machine, {POOL_LABEL: pool})
         before = {name: lab.nodes[name].host.drivers() for name in _NODES}
         project = _write_project(lab.folder / "demo")
         pulumi_cli.run(lab.plane, project, "stack", "init", "demo")

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpu_fabric.lab import programs, pulumi_cli
-from gpu_fabric.lab.cluster import running_lab
+from gpu_fabric.lab.cluster import POOL_LABEL, running_lab
 from gpu_fabric.lab.console import LabError
 from gpu_fabric.lab.control_plane import ControlPlane
 from gpu_fabric.lab.processes import wait_for
 
 STACK = "lab"
-POOL_LABEL = "example.com/pool"
 
 
 class NodeRequest(NamedTuple):

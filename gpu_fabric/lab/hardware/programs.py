@@ -5,13 +5,10 @@ from subprocess import CompletedProcess
 from typing import TYPE_CHECKING
 
 from gpu_fabric.lab.nvidia import programs as nvidia
+from gpu_fabric.lab.nvidia.programs import Result
 
 if TYPE_CHECKING:
     from gpu_fabric.lab.hardware.host import SimulatedHost
-
-Result = tuple[int, str, str]  # exit status, standard output, standard error
-
-_PERSISTENCE_DAEMON = "nvidia-persistenced"
 
 
 def _modprobe(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
@@ -47,12 +44,12 @@ def _nvidia_smi(host: "SimulatedHost", arguments: list[str], root: str) -> Resul
 
 def _set_persistence(host: "SimulatedHost", address: str, enabled: bool) -> None:
     for pid, (command, addresses) in host.processes().items():
-        if command == _PERSISTENCE_DAEMON and address in addresses:
+        if command == nvidia.PERSISTENCE_DAEMON and address in addresses:
             if others := [other for other in addresses if other != address]:
                 host.hold(others, command=command)
             host.end_process(pid)
     if enabled:
-        host.hold([address], command=_PERSISTENCE_DAEMON)
+        host.hold([address], command=nvidia.PERSISTENCE_DAEMON)
 
 
 PROGRAMS: dict[str, Callable[["SimulatedHost", list[str], str], Result]] = {

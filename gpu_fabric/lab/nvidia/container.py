@@ -16,7 +16,6 @@ ROOT = "/run/nvidia/driver"
 
 _STATUS = "run/nvidia/validations/.driver-daemons-status"
 _DIGEST = "run/nvidia/nvidia-driver.state"
-_PERSISTENCE_DAEMON = "nvidia-persistenced"
 _PREFIX = "NVFM_CONFIG_"
 
 
@@ -24,10 +23,10 @@ def run_program(host: "SimulatedHost", argv: list[str]) -> int:
     """One of the image's programs, and its exit status."""
     if argv[0] == "nvidia-smi":
         return programs.reset(host)[0]
-    if argv[0] == _PERSISTENCE_DAEMON:
+    if argv[0] == programs.PERSISTENCE_DAEMON:
         gpus = [address for address, driver in host.drivers().items() if driver == "nvidia"]
         for address in gpus:
-            host.hold([address], command=_PERSISTENCE_DAEMON)
+            host.hold([address], command=programs.PERSISTENCE_DAEMON)
         return 0 if gpus else 1
     if argv[1:3] == ["--mode", "stop"]:
         return 0  # it would stop the subnet manager, which is not simulated
@@ -111,7 +110,7 @@ class DriverContainer:
         """The real script runs under `set -e`, which only the path that skips the reload leaves in force."""
         host = self._host
         fabric_manager.install(host, ROOT, self._version, library=not old)
-        if self._run([_PERSISTENCE_DAEMON, "--persistence-mode"]) and strict:
+        if self._run([programs.PERSISTENCE_DAEMON, "--persistence-mode"]) and strict:
             return "nvidia-persistenced found no GPU"
         if not host.layout.nvswitches:
             return None
@@ -131,7 +130,7 @@ class DriverContainer:
 
     def _stop_daemons(self) -> None:
         for pid, (command, _) in self._host.processes().items():
-            if command == _PERSISTENCE_DAEMON:
+            if command == programs.PERSISTENCE_DAEMON:
                 self._host.end_process(pid)
         with locked(self._host) as state:
             if state.root == ROOT:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Result = tuple[int, str, str]  # exit status, standard output, standard error
 
+PERSISTENCE_DAEMON = "nvidia-persistenced"
+
 _UNIT = "nvidia-fabricmanager.service"
 _LOADED_DROP_INS = "run/systemd/nvidia-fabricmanager.loaded"
 _NO_DEVICES: Result = (6, "No devices were found\n", "")
