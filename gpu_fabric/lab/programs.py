@@ -57,7 +57,7 @@ def cache_lock(name: str) -> Iterator[None]:
 def program(name: str) -> Path:
     """The path of one of the lab's programs, installed if need be. A Pulumi CLI on PATH is used as it is."""
     if name == "pulumi" and (found := shutil.which(name)):
-        return Path(found).resolve()
+        return _behind_links(Path(found).absolute())
     package_set = _SET_BY_PROGRAM[name]
     prefix = cache_dir() / package_set
     complete = prefix / ".complete"
@@ -68,6 +68,13 @@ def program(name: str) -> Path:
                 _install(_PACKAGES[package_set], prefix)
                 complete.touch()
     return prefix / "bin" / name
+
+
+def _behind_links(path: Path) -> Path:
+    """Pulumi's language hosts lie beside the real file. A shim, as of mise or snap, works only under its own name."""
+    while path.is_symlink() and path.readlink().name == path.name:
+        path = path.parent / path.readlink()
+    return path.parent.resolve() / path.name
 
 
 def version_of(path: Path, *arguments: str) -> str:

@@ -30,7 +30,8 @@ def environment(plane: ControlPlane) -> dict[str, str]:
     links |= {folder / "bin" / name: programs.program(name) for name in ("pulumi", "kubectl")}
     if yaml_host := provider.installed_yaml_host():
         # A YAML host that is not beside the CLI looks for the Python host, which runs our package, among the plugins.
-        for host in (yaml_host, programs.program("pulumi").with_name("pulumi-language-python")):
+        python_host = programs.program("pulumi").with_name("pulumi-language-python")
+        for host in filter(Path.exists, (yaml_host, python_host)):
             links[folder / "pulumi/plugins" / f"{host.name.removeprefix('pulumi-')}-v0.0.0" / host.name] = host
     for link, target in links.items():
         link.parent.mkdir(parents=True, exist_ok=True)
