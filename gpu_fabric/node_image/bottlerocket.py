@@ -6,8 +6,8 @@ from typing import Any
 
 import tomli_w
 
-from gpu_fabric.node_image import yaml_text
-from gpu_fabric.node_image.merging import Merger, scalar_text, value_at, without_empty
+from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.plain_data import from_python, scalar_text, to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import Problem, SpecError, roles
 from gpu_fabric.spec import node_image_needs as releases
@@ -27,7 +27,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     _check_keys(needs, theirs, merger)
     _check_kernel(needs, theirs, merger)
     _tidy_registration(needs, theirs, merger)
-    data = yaml_text.to_data(merger.merge({"settings": _settings(needs)}, theirs))
+    data = to_data(merger.merge({"settings": _settings(needs)}, theirs))
     return Rendered(tomli_w.dumps(data), data)
 
 
@@ -69,7 +69,7 @@ def _parse(text: str) -> dict[str, Any]:
     if re.search(r"(?m)^[ \t\[]*+([-\w\"' \t]++\.){64}", text):
         raise SpecError([Problem((), "a key has more than 64 parts; check its dots")])
     try:
-        data: dict[str, Any] = yaml_text.from_python(tomllib.loads(text))
+        data: dict[str, Any] = from_python(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deep" if isinstance(error, RecursionError) else error
         hint = "replace its no-break spaces" if "\xa0" in text else "Bottlerocket takes [settings.*] tables"

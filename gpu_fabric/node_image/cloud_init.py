@@ -3,7 +3,8 @@
 from typing import Any
 
 from gpu_fabric.node_image import linux, mime, yaml_text
-from gpu_fabric.node_image.merging import Merger, scalar_text, value_at
+from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.plain_data import scalar_text, to_data, value_at
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.node_image_needs import Needs
@@ -22,14 +23,14 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     config = _config(needs)
     if len(parts) <= 1 and all(part.type in (mime.CLOUD_CONFIG, mime.UNKNOWN) for part in parts):
         config = _merge(config, _load(parts[0].text) if parts else {}, merger)
-        return Rendered(_HEADER + yaml_text.dump(config), yaml_text.to_data(config))
+        return Rendered(_HEADER + yaml_text.dump(config), to_data(config))
     # The user's parts stay as they are, since how they merge with each other is the user's choice.
     for part in parts:
         if part.type == mime.CLOUD_CONFIG:
             _merge(config, _load(part.text), merger)
     config["merge_how"] = _APPEND
     ours = mime.Part(mime.CLOUD_CONFIG, _HEADER + yaml_text.dump(config))
-    return Rendered(mime.join([*parts, ours]), yaml_text.to_data(config))
+    return Rendered(mime.join([*parts, ours]), to_data(config))
 
 
 def _load(text: str) -> dict[str, Any]:

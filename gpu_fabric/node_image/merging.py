@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from gpu_fabric.node_image.plain_data import scalar_text, value_at
 from gpu_fabric.spec.node_image_needs import Needs
 from gpu_fabric.spec.node_image_rules import label_problem
 from gpu_fabric.spec.problems import KeyPath, Problem
@@ -87,22 +88,6 @@ class Merger:
         if found is not None and not isinstance(found, type(empty)):
             self.refuse(path, f"has the wrong type; write {shape}", found)
         return found if isinstance(found, type(empty)) else empty
-
-
-def value_at(data: Any, *path: str) -> Any:
-    for key in path:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data
-
-
-def scalar_text(value: object) -> str:
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def without_empty(data: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out what is unset, and the mappings that this empties."""
-    pruned = {key: without_empty(value) if isinstance(value, dict) else value for key, value in data.items()}
-    return {key: value for key, value in pruned.items() if value not in (None, {}, [])}
 
 
 def _identity(item: object) -> object:

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from gpu_fabric.node_image import linux, mime, yaml_text
-from gpu_fabric.node_image.merging import Merger, value_at
+from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.plain_data import to_data, value_at
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec.node_image_needs import Needs
 
@@ -32,7 +33,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     config = merger.merge(_IDENTITY | {"spec": {"kubelet": {"flags": flags}} if flags else {}}, theirs)
     script = linux.script(needs, files=linux.module_files(needs), reboot=[_REBOOT])
     text = mime.join([mime.Part(NODE_CONFIG, yaml_text.dump(config)), *other_parts, mime.Part(mime.SCRIPT, script)])
-    return Rendered(text, yaml_text.to_data(config))
+    return Rendered(text, to_data(config))
 
 
 def _overlay(earlier: Any, later: Any, path: tuple[str, ...]) -> Any:

@@ -5,7 +5,8 @@ import urllib.parse
 from typing import Any
 
 from gpu_fabric.node_image import linux, yaml_text
-from gpu_fabric.node_image.merging import Merger, value_at, without_empty
+from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.plain_data import to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec.node_image_needs import Needs
 
@@ -31,7 +32,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
         objects[kind] = merger.merge(objects[kind], theirs, (kind,))
     documents = list(objects.values())
-    return Rendered(yaml_text.dump(*documents), yaml_text.to_data(documents))
+    return Rendered(yaml_text.dump(*documents), to_data(documents))
 
 
 def _adopt(theirs: Object, ours: Object, merger: Merger) -> None:

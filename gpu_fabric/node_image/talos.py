@@ -3,7 +3,8 @@
 from typing import Any
 
 from gpu_fabric.node_image import yaml_text
-from gpu_fabric.node_image.merging import Merger, value_at, without_empty
+from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.plain_data import to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.node_image_needs import Needs, needs_nvidia_driver
@@ -41,9 +42,9 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     documents = sorted(patch.values(), key=lambda document: "kind" in document) or [{"machine": {}}]
     return Rendered(
         yaml_text.dump(*documents),
-        yaml_text.to_data(documents, yaml_1_2=True),
+        to_data(documents, yaml_1_2=True),
         yaml_text.dump(schematic),
-        yaml_text.to_data(schematic, yaml_1_2=True),
+        to_data(schematic, yaml_1_2=True),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import tomli_w
 
 from gpu_fabric.node_image import yaml_text
+from gpu_fabric.node_image.plain_data import from_python
 from gpu_fabric.spec.files import decode_text
 from gpu_fabric.spec.problems import Problem, SpecError
 
@@ -39,7 +40,7 @@ def _serialise(data: object, os: str) -> str:
     documents = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(document, Mapping) for document in documents):
         _refuse(f"it is a {type(data).__name__}; give text, bytes or a dict (for a Pulumi Output, render in its apply)")
-    plain = [yaml_text.from_python(document) for document in documents]
+    plain = [from_python(document) for document in documents]
     if os != "bottlerocket":
         return yaml_text.dump(*plain)
     return "".join(tomli_w.dumps(document) for document in plain)

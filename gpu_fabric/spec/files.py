@@ -8,32 +8,25 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from gpu_fabric.spec.cluster import ClusterSpec
 from gpu_fabric.spec.model import fold
-from gpu_fabric.spec.problems import KeyPath, Problem, SpecError
+from gpu_fabric.spec.problems import Problem, SpecError
+from gpu_fabric.spec.yaml_nodes import MAX_DEPTH, MAX_VALUES, Walker
+
+__all__ = ["MAX_BYTES", "MAX_DEPTH", "MAX_VALUES", "decode_text", "load_cluster", "stack_keys"]
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 50_000  # counted with aliases expanded
-MAX_DEPTH = 32
 
 _PROJECT = "gpu-fabric"
 _STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _SECRET_STAND_IN = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
-_HINTS = (
-    ("```", "remove the lines of backticks around it"),
-    ("\n\t", "indent with spaces, not tabs"),
-    ("\xa0", "replace its no-break spaces with plain ones"),
-)
 _JSON_ESCAPE = re.compile(r"(\\ud[89ab]..\\ud[c-f]..)|\\.", re.IGNORECASE)
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _UnreadableError(SpecError):
-    def __init__(self, message: str, path: KeyPath = ()) -> None:
-        super().__init__([Problem(path, message)])
+    def __init__(self, message: str) -> None:
+        super().__init__([Problem((), message)])
 
 
 def load_cluster(path: Path | str) -> ClusterSpec:
@@ -84,69 +77,11 @@ def _json_as_yaml(text: str) -> str:
     )
 
 
-def compose_yaml(text: str) -> list[yaml.Node]:
-    """Each document's nodes, with no scalar interpreted yet. Raises `SpecError`."""
-    try:
-        # libyaml composes by recursion in C, so depth is checked on the event stream first.
-        depth = 0
-        for event in yaml.parse(text, Loader=_Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise _UnreadableError(f"the file is nested more than {MAX_DEPTH} deep; check its brackets")
-        return list(yaml.compose_all(text, Loader=_Loader))
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = next((hint for cause, hint in _HINTS if cause in text), "check the indentation and quotes there")
-        raise _UnreadableError(f"not valid YAML or JSON{where} ({error.problem}); {hint}") from None
-    except yaml.YAMLError:
-        raise _UnreadableError("the file holds control characters; save it as plain text") from None
-
-
 def _from_yaml(text: str) -> Any:
-    documents = [_Expander().value(node, ()) for node in compose_yaml(text)]
-    documents = [document for document in documents if document is not None]
+    documents = Walker().documents(text)
     if len(documents) > 1:
         raise _UnreadableError(f"the file holds {len(documents)} YAML documents; keep one, and remove the `---` lines")
     return documents[0] if documents else None
-
-
-class _Expander:
-    """Keeps every scalar as the text that was typed: YAML would read 10:00.0 and 1.10 as numbers."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def value(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES or len(path) > MAX_DEPTH:
-            raise _UnreadableError(
-                f"the file expands to over {MAX_VALUES} values or refers to itself; use fewer aliases"
-            )
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, path)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
-        return None if node.tag == "tag:yaml.org,2002:null" else node.value
-
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value in node.value:
-            line = key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarNode):
-                raise _UnreadableError(f"the key at line {line} is a list or mapping; write it as text", path)
-            if key.value in own:
-                raise _UnreadableError(f"is repeated at line {line}; keep one of them", (*path, key.value))
-            expanded = self.value(value, (*path, key.value))
-            if key.tag != "tag:yaml.org,2002:merge":
-                own[key.value] = expanded
-                continue
-            for part in expanded if isinstance(expanded, list) else [expanded]:
-                if not isinstance(part, dict):
-                    raise _UnreadableError(f"`<<` at line {line} merges something that is not a mapping", path)
-                merged = part | merged
-        return merged | own
 
 
 def _cluster_arguments(document: Any) -> Any:

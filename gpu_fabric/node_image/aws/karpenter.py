@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_fabric.node_image import nodeadm
 from gpu_fabric.node_image.aws import amis, launch
-from gpu_fabric.node_image.merging import value_at, without_empty
+from gpu_fabric.node_image.plain_data import value_at, without_empty
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.node_image.result import NodeImage
 from gpu_fabric.node_image.user_data import UserData

@@ -1,27 +1,24 @@
 """Arguments for a launch template and an EKS managed node group."""
 
 import base64
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic.alias_generators import to_camel, to_pascal, to_snake
 
-from gpu_fabric.node_image.aws import amis, launch
-from gpu_fabric.node_image.merging import value_at
+from gpu_fabric.node_image.aws import amis, eks_toml, launch
+from gpu_fabric.node_image.plain_data import value_at
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.node_image.result import NodeImage
 from gpu_fabric.node_image.user_data import UserData
 from gpu_fabric.spec import Problem, SpecError
-from gpu_fabric.spec.problems import KeyPath
 
 _GROUP_LABEL = "eks.amazonaws.com/nodegroup"
 _JOIN_SETTINGS = {
     "bottlerocket": (("settings", "kubernetes"), ("api-server", "cluster-certificate", "cluster-name")),
     "al2023": (("spec", "cluster"), ("apiServerEndpoint", "certificateAuthority", "cidr", "name")),
 }
-_BARE_KEY = re.compile(r"[-A-Za-z0-9_]+")
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def managed_node_group(
     )
     needs = replace(settled.needs, taints=tuple(sorted({*settled.needs.taints, *settled.taints})))
     image = launch.render_for_ec2(needs, user_data, joined_by=None if ami else "EKS")
-    if problems := list(_missing_join_settings(image) if ami else _beyond_eks(image)):
+    if problems := list(_missing_join_settings(image) if ami else eks_toml.problems(image)):
         raise SpecError(problems, "the user data")
     template: dict[str, Any] = {
         "image_id": ami and ami.id,
@@ -100,30 +97,6 @@ def _missing_join_settings(image: NodeImage) -> Iterator[Problem]:
     for key in keys:
         if not value_at(image.data, *table, key):
             yield Problem((*table, key), "is needed to join, since EKS adds nothing for your own AMI; add it")
-
-
-def _beyond_eks(image: NodeImage) -> Iterator[Problem]:
-    """EKS merges Bottlerocket's user data with a reader that knows only part of TOML."""
-    if image.os == "bottlerocket":
-        for path, cause, given in _awkward_toml(image.data, ()):
-            yield Problem(path, f"{cause}, which EKS cannot merge; change it, or pass `ami` to skip that merge", given)
-
-
-def _awkward_toml(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str, object]]:
-    if isinstance(value, dict):
-        for key, child in value.items():
-            if re.search("[\"']", key):
-                yield (*path, key), "has a quote in its key", None
-            elif isinstance(child, dict) and not _BARE_KEY.fullmatch(key):
-                yield (*path, key), "is a table whose name needs quotes", None
-            yield from _awkward_toml(child, (*path, key))
-    elif isinstance(value, list):
-        if len({type(item) for item in value}) > 1:
-            yield path, "mixes types in one array", value
-        for index, item in enumerate(value):
-            yield from _awkward_toml(item, (*path, index))
-    elif isinstance(value, str) and '"' in value:
-        yield path, "holds a double quote", value
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
