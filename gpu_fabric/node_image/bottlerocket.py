@@ -1,16 +1,15 @@
 """Bottlerocket's TOML. An unknown key stops the boot, so only the keys of the variant and version are written."""
 
-import re
-import tomllib
 from typing import Any
 
 import tomli_w
 
+from gpu_fabric.node_image import toml_text
 from gpu_fabric.node_image.merging import Merger
-from gpu_fabric.node_image.plain_data import from_python, scalar_text, to_data, value_at, without_empty
+from gpu_fabric.node_image.plain_data import scalar_text, to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
-from gpu_fabric.spec import Problem, SpecError, roles
 from gpu_fabric.spec import node_image_needs as releases
+from gpu_fabric.spec import roles
 from gpu_fabric.spec.node_image_needs import Needs
 from gpu_fabric.spec.node_image_rules import release
 
@@ -23,7 +22,7 @@ _MODULES = ("settings", "kernel", "modules")
 
 
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
-    theirs = _parse(user_data)
+    theirs = toml_text.load(user_data, "Bottlerocket takes [settings.*] tables")
     _check_keys(needs, theirs, merger)
     _check_kernel(needs, theirs, merger)
     _tidy_registration(needs, theirs, merger)
@@ -62,19 +61,6 @@ def _taints(needs: Needs) -> dict[str, list[str]]:
     for taint in needs.taints:
         taints.setdefault(taint.key, []).append(f"{taint.value}:{taint.effect}")
     return taints
-
-
-def _parse(text: str) -> dict[str, Any]:
-    # tomllib takes quadratic time over a key with thousands of parts.
-    if re.search(r"(?m)^[ \t\[]*+([-\w\"' \t]++\.){64}", text):
-        raise SpecError([Problem((), "a key has more than 64 parts; check its dots")])
-    try:
-        data: dict[str, Any] = from_python(tomllib.loads(text))
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deep" if isinstance(error, RecursionError) else error
-        hint = "replace its no-break spaces" if "\xa0" in text else "Bottlerocket takes [settings.*] tables"
-        raise SpecError([Problem((), f"not valid TOML ({cause}); {hint}")]) from None
-    return data
 
 
 def _check_keys(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:

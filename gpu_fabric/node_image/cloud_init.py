@@ -34,7 +34,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
 
 
 def _load(text: str) -> dict[str, Any]:
-    documents = yaml_text.load(text)
+    documents = yaml_text.load(text, "write a cloud-config of `key: value` lines, or start a script with #!")
     if len(documents) > 1:
         fix = f"it holds {len(documents)} YAML documents, and cloud-init reads one; remove the `---` lines"
         raise SpecError([Problem((), fix)])

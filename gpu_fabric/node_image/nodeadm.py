@@ -23,7 +23,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     parts = mime.split(user_data)
     for part in parts:
         if part.type == NODE_CONFIG or (part.type == mime.UNKNOWN and len(parts) == 1):
-            for document in yaml_text.load(part.text):
+            for document in yaml_text.load(part.text, "write a NodeConfig, or start a script with #!"):
                 theirs = _overlay(theirs, document, ())
         else:
             other_parts.append(part)

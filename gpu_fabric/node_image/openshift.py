@@ -20,7 +20,7 @@ Object = dict[str, Any]
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     role = f"gpu-fabric-{needs.pool.name}"
     objects = {"MachineConfigPool": _pool(needs, role), "MachineConfig": _machine_config(needs, role)}
-    for theirs in yaml_text.load(user_data):
+    for theirs in yaml_text.load(user_data, "write a MachineConfig or a MachineConfigPool"):
         kind = str(theirs.get("kind", "MachineConfig"))
         if kind not in objects:
             merger.refuse(("kind",), "cannot be merged; give a MachineConfig or a MachineConfigPool", kind)

@@ -10,6 +10,10 @@ import yaml
 from gpu_fabric.spec.problems import KeyPath
 from gpu_fabric.spec.yaml_nodes import MAX_DEPTH, TAG, refuse
 
+TOO_LARGE = "holds a whole number of more than 64 bits; put it in quotes"
+
+_LONGEST_NUMBER = 100  # characters; Python will not print an integer of thousands of digits
+
 
 class Verbatim(str):
     """An unquoted scalar whose type is for its reader to decide."""
@@ -25,6 +29,8 @@ def to_data(value: Any, *, yaml_1_2: bool = False) -> Any:
         return [to_data(item, yaml_1_2=yaml_1_2) for item in value]
     if not isinstance(value, Verbatim):
         return value
+    if len(value) > _LONGEST_NUMBER:
+        return str(value)
     kind = value.tag.removeprefix(TAG)
     if yaml_1_2 and re.fullmatch("0o[0-7]+", value):
         return int(value, 8)
@@ -36,16 +42,25 @@ def to_data(value: Any, *, yaml_1_2: bool = False) -> Any:
     return str(value)
 
 
-def from_python(value: object, path: KeyPath = ()) -> Any:
-    """A copy made of plain types. As elsewhere in a declaration, None means unset."""
+def from_python(value: object, path: KeyPath = (), *, toml: bool = False) -> Any:
+    """A copy made of plain types. A key that is None is unset; in a list, None keeps its place."""
     if len(path) > MAX_DEPTH:
         refuse((), f"it is nested more than {MAX_DEPTH} deep or refers to itself; flatten it")
     if isinstance(value, Mapping):
-        return {str(k): from_python(v, (*path, str(k))) for k, v in value.items() if v is not None}
+        given = {str(_printable(key, path)): item for key, item in value.items() if item is not None}
+        return {key: from_python(item, (*path, key), toml=toml) for key, item in given.items()}
     if isinstance(value, list | tuple):
-        return [from_python(item, (*path, index)) for index, item in enumerate(value) if item is not None]
-    if type(value) not in (str, bool, int, float):
+        return [from_python(item, (*path, index), toml=toml) for index, item in enumerate(value)]
+    if value is None and toml:
+        refuse(path, "is None, which TOML cannot hold; remove it from the list, or give it a value")
+    if value is not None and type(value) not in (str, bool, int, float):
         refuse(path, f"is a {type(value).__name__}; give plain data (for a Pulumi Output, render in its apply)")
+    return _printable(value, path)
+
+
+def _printable(value: object, path: KeyPath) -> object:
+    if isinstance(value, int) and value.bit_length() > 64:
+        refuse(path, TOO_LARGE)
     return value
 
 

@@ -26,7 +26,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     ours = _documents(needs) if needs.image.is_at_least(1, 14) else _machine_section(needs)
     patch = {_identity(document): document for document in ours}
     schematic = _schematic(needs)
-    for theirs in yaml_text.load(user_data):
+    for theirs in yaml_text.load(user_data, "write a strategic merge patch, as a JSON patch cannot be merged"):
         if "kind" not in theirs and theirs.keys() & {"customization", "overlay"}:
             path = ("customization", "extraKernelArgs")
             merger.check_kernel_arguments(merger.list_at(theirs, *path), path)

@@ -27,7 +27,7 @@ def as_text(user_data: UserData | None, os: str) -> str:
     if len(user_data) > MAX_BYTES:
         _refuse(f"it is larger than {MAX_BYTES // 1024} KiB; have the node download large files instead")
     text = _decode(user_data) if isinstance(user_data, bytes) else user_data
-    text = re.sub(r"\r*\n" if "\n" in text else r"\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub(r"(?<!\r)\r++\n" if "\n" in text else r"\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
     if found := _NOT_TEXT.search(text):
         line = text.count("\n", 0, found.start()) + 1
         _refuse(f"line {line} holds {found[0]!a}, which is not text; save it as plain UTF-8")
@@ -40,7 +40,7 @@ def _serialise(data: object, os: str) -> str:
     documents = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(document, Mapping) for document in documents):
         _refuse(f"it is a {type(data).__name__}; give text, bytes or a dict (for a Pulumi Output, render in its apply)")
-    plain = [from_python(document) for document in documents]
+    plain = [from_python(document, toml=os == "bottlerocket") for document in documents]
     if os != "bottlerocket":
         return yaml_text.dump(*plain)
     return "".join(tomli_w.dumps(document) for document in plain)

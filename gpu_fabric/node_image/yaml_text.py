@@ -23,12 +23,12 @@ _TAGS: dict[type[yaml.Node], tuple[str, ...]] = {
 _AMBIGUOUS = re.compile(r"(?i)y|n|[-+]?([0-9._]+(e[-+]?[0-9]+)?|0[box][0-9a-f_]+)")
 
 
-def load(text: str) -> list[dict[str, Any]]:
-    """The mappings in a stream of documents. Raises `SpecError`."""
+def load(text: str, fix: str) -> list[dict[str, Any]]:
+    """The mappings in a stream of documents. `fix` is the advice for any other document. Raises `SpecError`."""
     documents = _Reader().documents(text)
     for document in documents:
         if not isinstance(document, dict):
-            refuse((), "it is not a YAML mapping; write `key: value` lines, or for cloud-init start a script with #!")
+            refuse((), f"it is not a YAML mapping; {fix}")
     return [document for document in documents if document]
 
 

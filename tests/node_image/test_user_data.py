@@ -1,6 +1,7 @@
 """A user's own user data: kept as the same text, or refused by name."""
 
 import gzip
+import json
 import re
 import tomllib
 
@@ -132,6 +133,22 @@ def test_our_own_output_merges_without_change(system):
     assert render(pool(system), text).text == text
 
 
+def test_none_keeps_its_place_in_a_list():
+    image = render(pool("ubuntu"), {"mounts": [["ephemeral0", None, "auto"]], "hostname": None})
+    assert image.data["mounts"] == yaml.safe_load(image.text)["mounts"] == [["ephemeral0", None, "auto"]]
+    assert "hostname" not in image.data
+
+
+def test_carriage_returns_go_only_before_a_line_feed():
+    many = "\r" * 100_000
+    assert parts(render(pool("ubuntu"), f"#!/bin/sh{many}\na{many}b").text)[0][1] == f"#!/bin/sh\na{many}b"
+
+
+@pytest.mark.parametrize("number", ["9" * 5000, "0x" + "f" * 5000, "0o" + "7" * 5000], ids=["10", "16", "8"])
+def test_a_huge_number_in_yaml_stays_as_typed(number):
+    assert f'"token": "{number}"' in json.dumps(render(pool("talos-1.13"), f"machine: {{token: {number}}}").data)
+
+
 def test_reordered_user_data_gives_the_same_text():
     assert render(pool("ubuntu"), "a: 1\nb: 2\n").text == render(pool("ubuntu"), "b: 2\na: 1\n").text
     one, other = "settings.a = 1\nsettings.b = 2", "settings.b = 2\nsettings.a = 1"
@@ -258,7 +275,13 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("ubuntu", "a: b\nc: \0", "line 2"),
         ("ubuntu", object(), "render in its apply"),
         ("ubuntu", {"a": [object()]}, "a[0]: is a object"),
-        ("talos-1.13", "- op: add\n  path: /machine", "not a YAML mapping"),
+        ("talos-1.13", "- op: add\n  path: /machine", "not a YAML mapping; write a strategic merge patch"),
+        ("openshift", "- a", "not a YAML mapping; write a MachineConfig"),
+        ("bottlerocket", {"settings": {"a": ["b", None]}}, "settings.a[1]: is None, which TOML cannot hold"),
+        ("bottlerocket", "settings.a = 0x" + "f" * 5000, "settings.a: holds a whole number of more than 64 bits"),
+        ("bottlerocket", "settings.a = " + "9" * 5000, "more than 64 bits; put it in quotes"),
+        ("ubuntu", {"a": [10**5000]}, "a[0]: holds a whole number of more than 64 bits"),
+        ("ubuntu", {"a": {10**5000: 1}}, "a: holds a whole number of more than 64 bits"),
         ("talos-1.13", "kind: KubeNodeConfig", "from Talos 1.14"),
         ("talos-1.14", "machine: {nodeLabels: {a: b}}", "move it to a KubeNodeConfig"),
         ("openshift", "kind: ConfigMap", "give a MachineConfig"),
