@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpu_fabric.node_image.plain_data import scalar_text, value_at
@@ -24,6 +24,31 @@ class Merger:
         self.problems: list[Problem] = []
         self.warnings: list[Problem] = []
 
+    def fold(self, values: Iterable[Any], path: KeyPath = (), unique: Collection[str] = ()) -> Any:
+        """A user's own documents as one. Mappings are joined and lists appended.
+
+        Below a key in `unique` an item may stand only once, so those with the same path, name or key are folded too.
+        """
+        given = [value for value in values if value is not None]
+        if len(given) < 2:
+            return given[0] if given else None
+        groups: dict[str, list[Any]] = {}
+        if all(isinstance(value, dict) and not is_deletion(value) for value in given):
+            for key, child in (pair for value in given for pair in value.items()):
+                groups.setdefault(key, []).append(child)
+            return {key: self.fold(group, (*path, key), unique) for key, group in groups.items()}
+        if all(isinstance(value, list) for value in given):
+            items = [item for value in given for item in value]
+            if not any(key in path for key in unique):
+                return items
+            for item in items:
+                groups.setdefault(repr(_identity(item)), []).append(item)
+            return [self.fold(group, (*path, index), unique) for index, group in enumerate(groups.values())]
+        for later in given[1:]:
+            if later != given[0] and scalar_text(later) != scalar_text(given[0]):
+                self.refuse(path, f"differs from {_quote(given[0])} in an earlier document of yours; keep one", later)
+        return given[0]
+
     def merge(self, ours: Any, theirs: Any, path: KeyPath = ()) -> Any:
         """Mappings are joined. Our list items come first, and items with the same path, name or key are merged."""
         if theirs is None:
@@ -42,7 +67,9 @@ class Merger:
     def _merge_lists(self, ours: list[Any], theirs: list[Any], path: KeyPath) -> list[Any]:
         merged, identities = list(ours), [_identity(item) for item in ours]
         for index, item in enumerate(theirs):
-            if _identity(item) in identities:
+            # A count of huge pages belongs to the size before it, even if we ask for as many of another size.
+            after_their_size = len(merged) > len(ours) and str(merged[-1]).startswith("hugepagesz=")
+            if _identity(item) in identities and not (after_their_size and str(item).startswith("hugepages=")):
                 place = identities.index(_identity(item))
                 merged[place] = self.merge(merged[place], item, (*path, index))
             else:
@@ -88,6 +115,11 @@ class Merger:
         if found is not None and not isinstance(found, type(empty)):
             self.refuse(path, f"has the wrong type; write {shape}", found)
         return found if isinstance(found, type(empty)) else empty
+
+
+def is_deletion(value: object) -> bool:
+    """Talos's way to remove what stands at this place."""
+    return value_at(value, "$patch") == "delete"
 
 
 def _identity(item: object) -> object:

@@ -1,9 +1,12 @@
 """MIME user data for EKS's Amazon Linux 2023: a NodeConfig for nodeadm, and a script for the kernel."""
 
+import functools
 import re
 from typing import Any
 
-from gpu_fabric.node_image import linux, mime, yaml_text
+import tomli_w
+
+from gpu_fabric.node_image import linux, mime, toml_text, yaml_text
 from gpu_fabric.node_image.merging import Merger
 from gpu_fabric.node_image.plain_data import to_data, value_at
 from gpu_fabric.node_image.result import Rendered
@@ -12,21 +15,21 @@ from gpu_fabric.spec.node_image_needs import Needs
 NODE_CONFIG = "application/node.eks.aws"
 FLAGS = ("spec", "kubelet", "flags")
 
+_CONTAINERD = ("spec", "containerd", "config")
 _IDENTITY = {"apiVersion": "node.eks.aws/v1alpha1", "kind": "NodeConfig"}
 # Ordered after cloud-init, so that scripts in later parts still run.
 _REBOOT = "run systemd-run --no-block --property=After=cloud-final.service systemctl reboot"
 
 
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
-    theirs: dict[str, Any] = {}
-    other_parts = []
+    documents, other_parts = [], []
     parts = mime.split(user_data)
     for part in parts:
         if part.type == NODE_CONFIG or (part.type == mime.UNKNOWN and len(parts) == 1):
-            for document in yaml_text.load(part.text, "write a NodeConfig, or start a script with #!"):
-                theirs = _overlay(theirs, document, ())
+            documents += yaml_text.load(part.text, "write a NodeConfig, or start a script with #!")
         else:
             other_parts.append(part)
+    theirs = _join(documents)
     for key in sorted(theirs.keys() - {*_IDENTITY, "metadata", "spec"}):
         merger.refuse((key,), "is not part of a NodeConfig; start a script with #!, a cloud-config with #cloud-config")
     flags = _flags(needs, theirs, merger)
@@ -36,8 +39,20 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     return Rendered(text, to_data(config))
 
 
-def _overlay(earlier: Any, later: Any, path: tuple[str, ...]) -> Any:
-    """How nodeadm joins a user's own NodeConfigs: later values win, and kubelet flags add up."""
+def _join(documents: list[dict[str, Any]]) -> dict[str, Any]:
+    """As nodeadm joins NodeConfigs: later values win, kubelet flags add up, and containerd's TOML is merged."""
+    joined: dict[str, Any] = functools.reduce(_overlay, documents, {})
+    texts = [text for document in documents if (text := value_at(document, *_CONTAINERD))]
+    section = value_at(joined, *_CONTAINERD[:-1])
+    if len(texts) == 1 and isinstance(section, dict):
+        section["config"] = texts[0]
+    elif texts and isinstance(section, dict):
+        tables = (toml_text.load(str(text), "containerd takes TOML, as text", _CONTAINERD) for text in texts)
+        section["config"] = tomli_w.dumps(to_data(functools.reduce(_overlay, tables)))
+    return joined
+
+
+def _overlay(earlier: Any, later: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | {key: _overlay(earlier.get(key), value, (*path, key)) for key, value in later.items()}
     if path == FLAGS and isinstance(earlier, list) and isinstance(later, list):

@@ -13,6 +13,7 @@ from gpu_fabric.spec.node_image_needs import Needs
 _API_VERSION = "machineconfiguration.openshift.io/v1"
 _ROLE = "machineconfiguration.openshift.io/role"
 _IGNITION = "3.2.0"
+_UNIQUE = ("config", "extensions")  # Ignition refuses a file, unit or user that is listed twice
 
 Object = dict[str, Any]
 
@@ -20,6 +21,7 @@ Object = dict[str, Any]
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     role = f"gpu-fabric-{needs.pool.name}"
     objects = {"MachineConfigPool": _pool(needs, role), "MachineConfig": _machine_config(needs, role)}
+    given: dict[str, list[Object]] = {kind: [] for kind in objects}
     for theirs in yaml_text.load(user_data, "write a MachineConfig or a MachineConfigPool"):
         kind = str(theirs.get("kind", "MachineConfig"))
         if kind not in objects:
@@ -27,23 +29,25 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
             continue
         for key in sorted(theirs.keys() - {"apiVersion", "kind", "metadata", "spec"}):
             merger.refuse((key,), f"is not part of a {kind}; put Ignition under spec.config")
-        _adopt(theirs, objects[kind], merger)
+        # The merged object has our name and role.
+        merger.mapping_at(theirs, "metadata").pop("name", None)
+        merger.mapping_at(theirs, "metadata", "labels").pop(_ROLE, None)
         path = ("spec", "kernelArguments")
         merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
-        objects[kind] = merger.merge(objects[kind], theirs, (kind,))
-    documents = list(objects.values())
+        given[kind].append(theirs)
+    _use_latest_ignition([objects["MachineConfig"], *given["MachineConfig"]])
+    documents = [
+        merger.merge(ours, merger.fold(given[kind], (kind,), _UNIQUE), (kind,)) for kind, ours in objects.items()
+    ]
     return Rendered(yaml_text.dump(*documents), to_data(documents))
 
 
-def _adopt(theirs: Object, ours: Object, merger: Merger) -> None:
-    """The merged object has our name and role, and the later of the two Ignition 3 versions."""
-    merger.mapping_at(theirs, "metadata").pop("name", None)
-    merger.mapping_at(theirs, "metadata", "labels").pop(_ROLE, None)
-    sections = [value_at(each, "spec", "config", "ignition") for each in (ours, theirs)]
-    versions = [str(value_at(section, "version")) for section in sections]
-    if all(re.fullmatch(r"3\.\d\.0", version) for version in versions):
-        for section in sections:
-            section["version"] = max(versions)
+def _use_latest_ignition(configs: list[Object]) -> None:
+    sections = [value_at(config, "spec", "config", "ignition") for config in configs]
+    sections = [section for section in sections if re.fullmatch(r"3\.\d\.0", str(value_at(section, "version")))]
+    latest = max(section["version"] for section in sections)
+    for section in sections:
+        section["version"] = latest
 
 
 def _pool(needs: Needs, role: str) -> Object:

@@ -1,13 +1,15 @@
 """A Talos machine configuration patch, and the Image Factory schematic that goes with it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from gpu_fabric.node_image import yaml_text
-from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.merging import Merger, is_deletion
 from gpu_fabric.node_image.plain_data import to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.node_image_needs import Needs, needs_nvidia_driver
+from gpu_fabric.spec.problems import KeyPath
 
 _NVIDIA_MODULES = ("nvidia", "nvidia_uvm", "nvidia_drm", "nvidia_modeset")
 _KINDS_OF_1_14 = ("KernelModuleConfig", "KubeNodeConfig", "KubeletConfig")
@@ -18,6 +20,7 @@ _KIND_BY_OLD_KEY = {
     "nodeLabels": "KubeNodeConfig",
     "nodeTaints": "KubeNodeConfig",
 }
+_UNIQUE = ("modules", "podSubnets", "serviceSubnets", "systemExtensions")
 
 Document = dict[str, Any]
 
@@ -25,19 +28,29 @@ Document = dict[str, Any]
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     ours = _documents(needs) if needs.image.is_at_least(1, 14) else _machine_section(needs)
     patch = {_identity(document): document for document in ours}
-    schematic = _schematic(needs)
+    given: dict[tuple[str, str], list[Document]] = {}
+    schematics = []
     for theirs in yaml_text.load(user_data, "write a strategic merge patch, as a JSON patch cannot be merged"):
         if "kind" not in theirs and theirs.keys() & {"customization", "overlay"}:
             path = ("customization", "extraKernelArgs")
             merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
-            schematic = merger.merge(schematic, theirs)
-            continue
+            schematics.append(theirs)
+        else:
+            given.setdefault(_identity(theirs), []).append(theirs)
+    schematic = merger.merge(_schematic(needs), merger.fold(schematics, (), _UNIQUE))
+    for identity, group in given.items():
+        place = tuple(part for part in identity if part)
+        own, theirs = patch.get(identity), merger.fold(group, place, _UNIQUE)
         _check(needs, theirs, merger)
-        identity = _identity(theirs)
-        own = patch.get(identity, {})
-        if own.get("image") == "" and "image" in theirs:
+        if deletions := list(_deletions(own, theirs, place)):
+            for deleted in deletions:
+                merger.refuse(
+                    deleted, "`$patch: delete` would remove what the pool needs; remove it, or change the pool"
+                )
+            continue
+        if own and own.get("image") == "" and "image" in theirs:
             del own["image"]
-        patch[identity] = merger.merge(own, theirs, tuple(part for part in identity if part))
+        patch[identity] = merger.merge(own or {}, theirs, place)
     # The machine section has no kind, and stays first.
     documents = sorted(patch.values(), key=lambda document: "kind" in document) or [{"machine": {}}]
     return Rendered(
@@ -98,6 +111,21 @@ def _identity(document: Document) -> tuple[str, str]:
     return str(document.get("kind", "")), str(document.get("name", ""))
 
 
+def _deletions(ours: Any, theirs: Any, path: KeyPath) -> Iterator[KeyPath]:
+    """The places where `theirs` deletes something that we write."""
+    if ours is not None and is_deletion(theirs):
+        yield path
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        for key, value in ours.items():
+            yield from _deletions(value, theirs.get(key), (*path, key))
+    elif isinstance(ours, list) and isinstance(theirs, list):
+        # An item is chosen by a key and value beside `$patch`.
+        pairs = [pair for own in ours if isinstance(own, dict) for pair in own.items()]
+        for index, item in enumerate(theirs):
+            if is_deletion(item) and any(pair in pairs for pair in item.items()):
+                yield (*path, index)
+
+
 def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
     kind, name = _identity(theirs)
     if not kind:
@@ -105,7 +133,7 @@ def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
     elif kind in _KINDS_OF_1_14 and not needs.image.is_at_least(1, 14):
         merger.refuse(("kind",), "exists from Talos 1.14 on; use `machine`, or raise nodeImage.version", kind)
     elif kind == "KubeNodeConfig":
-        merger.check_labels(merger.mapping_at(theirs, "labels"), (kind, "labels"))
+        _check_labels(merger.mapping_at(theirs, "labels"), (kind, "labels"), merger)
     elif kind == "KernelModuleConfig":
         _check_module(theirs, merger)
     elif kind == "KubeletConfig":
@@ -122,12 +150,17 @@ def _check_machine_section(needs: Needs, theirs: Document, merger: Merger) -> No
         for key in sorted(machine.keys() & _KIND_BY_OLD_KEY.keys()):
             fix = f'move it to a {_KIND_BY_OLD_KEY[key]} document, or set nodeImage.version to "1.13"'
             merger.refuse(("machine", key), f"cannot be mixed with the documents of Talos 1.14; {fix}")
-    merger.check_labels(merger.mapping_at(theirs, "machine", "nodeLabels"), ("machine", "nodeLabels"))
+    _check_labels(merger.mapping_at(theirs, "machine", "nodeLabels"), ("machine", "nodeLabels"), merger)
     path = ("machine", "install", "extraKernelArgs")
     merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
     _check_kubelet_arguments(needs, theirs, merger, "machine", "kubelet", "extraArgs")
     for module in merger.list_at(theirs, "machine", "kernel", "modules"):
         _check_module(module, merger)
+
+
+def _check_labels(labels: Document, path: KeyPath, merger: Merger) -> None:
+    if not is_deletion(labels):
+        merger.check_labels({key: value for key, value in labels.items() if not is_deletion(value)}, path)
 
 
 def _check_module(module: object, merger: Merger) -> None:
