@@ -107,3 +107,10 @@ def _tidy_registration(needs: Needs, theirs: dict[str, Any], merger: Merger) -> 
     for key, ours in _taints(needs).items():
         if (given := taints.pop(key, ours)) not in (ours, *ours):
             merger.conflict((*_TAINTS, key), ours, given)
+    for key, given in taints.items():
+        values = given if isinstance(given, list) else [given]
+        if all(isinstance(value, str) for value in values):
+            like = '"example.com/gpu" = ["true:NoSchedule"]'
+            merger.check_taints((f"{key}={value}" for value in values), (*_TAINTS, key), like)
+        else:
+            merger.refuse((*_TAINTS, key), "is not text; put the taint's whole key and its values in quotes", given)

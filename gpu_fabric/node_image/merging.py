@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from gpu_fabric.node_image import taints
 from gpu_fabric.node_image.plain_data import scalar_text, value_at
-from gpu_fabric.spec.node_image_needs import Needs
+from gpu_fabric.spec.node_image_needs import Needs, Taint
 from gpu_fabric.spec.node_image_rules import label_problem
 from gpu_fabric.spec.problems import KeyPath, Problem
 from gpu_fabric.spec.values import LABEL_KEY_PATTERN
@@ -101,6 +102,18 @@ class Merger:
             elif not _LABEL_VALUE.fullmatch(scalar_text(value)):
                 fix = "is not a label value; use at most 63 letters, digits and inner dots, hyphens or underscores"
                 self.refuse((*path, key), fix, value)
+
+    def check_taints(self, texts: Iterable[object], path: KeyPath, like: str = taints.FLAG_FORM) -> list[Taint]:
+        """The good ones."""
+        good, problems = taints.parse(texts, path, like)
+        self.problems += problems
+        return good
+
+    def check_taint_objects(self, data: Any, *path: str) -> None:
+        """A kubelet configuration's `registerWithTaints`."""
+        items = [item for item in self.list_at(data, *path) if not is_deletion(item)]
+        fields = ([scalar_text(value_at(item, key)) for key in ("key", "value", "effect")] for item in items)
+        self.check_taints((str(Taint(*each)) for each in fields), path, "{key: example.com/gpu, effect: NoSchedule}")
 
     def mapping_at(self, data: Any, *path: str) -> dict[str, Any]:
         found: dict[str, Any] = self._at(data, path, {}, "a mapping")

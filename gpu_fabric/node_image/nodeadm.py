@@ -63,7 +63,7 @@ def _overlay(earlier: Any, later: Any, path: tuple[str, ...] = ()) -> Any:
 def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
     """Takes the labels and taints out of `theirs`: of two --register-with-taints, the kubelet keeps only the last."""
     labels: dict[str, str] = {}
-    taints = {str(taint) for taint in needs.taints}
+    texts: set[str] = set()
     given = merger.list_at(theirs, *FLAGS)
     rest = []
     words = iter(given)
@@ -76,18 +76,20 @@ def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
         if name == "--node-labels":
             labels |= {key.strip(): text.strip() for key, _, text in (item.partition("=") for item in items)}
         else:
-            taints.update(items)
+            texts.update(item.strip() for item in items)
     given[:] = rest
     merger.check_labels(labels, FLAGS)
     ours = {taint.key: taint for taint in needs.taints}
-    for taint in sorted(taints - {str(taint) for taint in needs.taints}):
-        if (key := taint.partition(":")[0].partition("=")[0]) in ours:
-            merger.conflict(FLAGS, str(ours[key]), taint)
+    taints = {*needs.taints, *merger.check_taints(sorted(texts), FLAGS)}
+    for taint in sorted(taints):
+        if taint.key in ours and taint not in needs.taints:
+            merger.conflict(FLAGS, str(ours[taint.key]), str(taint))
     path = ("spec", "kubelet", "config", "registerWithTaints")
     if needs.taints and (in_config := value_at(theirs, *path)):
         fix = f"would be replaced by the flag that sets {needs.taints[0]}; list yours in --register-with-taints"
         merger.refuse(path, fix, in_config)
-    return linux.kubelet_flags(merger.merge(needs.labels, labels, FLAGS), sorted(taints))
+    merger.check_taint_objects(theirs, *path)
+    return linux.kubelet_flags(merger.merge(needs.labels, labels, FLAGS), sorted(map(str, taints)))
 
 
 def _unquoted(value: str) -> str:

@@ -138,6 +138,7 @@ def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
         _check_module(theirs, merger)
     elif kind == "KubeletConfig":
         _check_kubelet_arguments(needs, theirs, merger, "extraArgs")
+        merger.check_taint_objects(theirs, "config", "registerWithTaints")
     elif kind == "PCIDriverRebindConfig" and roles.binder(needs.pool) != "none":
         merger.warn((kind,), "makes Talos the binder of this function; keep it out of the pool's devices", name)
 
@@ -154,6 +155,7 @@ def _check_machine_section(needs: Needs, theirs: Document, merger: Merger) -> No
     path = ("machine", "install", "extraKernelArgs")
     merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
     _check_kubelet_arguments(needs, theirs, merger, "machine", "kubelet", "extraArgs")
+    merger.check_taint_objects(theirs, "machine", "kubelet", "extraConfig", "registerWithTaints")
     for module in merger.list_at(theirs, "machine", "kernel", "modules"):
         _check_module(module, merger)
 
@@ -171,6 +173,8 @@ def _check_module(module: object, merger: Merger) -> None:
 
 def _check_kubelet_arguments(needs: Needs, theirs: Document, merger: Merger, *path: str) -> None:
     given = value_at(theirs, *path, "register-with-taints")
+    if given and isinstance(given, str):
+        merger.check_taints(given.split(","), (*path, "register-with-taints"))
     for taint in needs.taints:
         if given is not None and str(taint) not in str(given):
             fix = f"would replace {taint}, which the pool needs; add it there, or use registerWithTaints"

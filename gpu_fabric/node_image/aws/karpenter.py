@@ -38,7 +38,7 @@ def karpenter_objects(
     role: str,
     replicas: int | None = None,
     user_data: UserData | None = None,
-    taints: Sequence[str] = (),
+    taints: Sequence[str] | None = None,
     kubernetes_version: str | None = None,
     ami: amis.Ami | None = None,
     look_up: bool = False,

@@ -1,23 +1,18 @@
 """What a managed node group and Karpenter both settle before they render."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_fabric.node_image.aws import amis, instance_types
 from gpu_fabric.node_image.rendering import EC2_LIMIT_BYTES, Pool, check_ec2_limit, pool_needs, render_needs
 from gpu_fabric.node_image.result import NodeImage
+from gpu_fabric.node_image.taints import parse as parse_taints
 from gpu_fabric.node_image.user_data import UserData
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.node_image_needs import STARTUP_TAINT, Needs, Taint
-from gpu_fabric.spec.values import LABEL_KEY_PATTERN
 
-_TAINT = re.compile(
-    rf"(?P<key>{LABEL_KEY_PATTERN})(=(?P<value>[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?)?)?"
-    r":(?P<effect>NoSchedule|PreferNoSchedule|NoExecute)",
-    re.ASCII,
-)
 _ROOM_FOR_BOOTSTRAP = 4096  # the cluster's certificate and kubelet settings, which EKS or Karpenter adds
 
 
@@ -36,14 +31,14 @@ def settle(
     types: str | Sequence[str],
     *,
     kubernetes_version: str | None,
-    taints: Sequence[str],
+    taints: Sequence[str] | None,
     ami: amis.Ami | None,
     look_up: bool,
     session: Any,
 ) -> Launch:
     needs, names = pool_needs(pool), instance_types.tidy(types)
     kubernetes_version = amis.kubernetes_release(needs.image, kubernetes_version)
-    own_taints = _parse_taints([taints] if isinstance(taints, str) else taints)
+    own_taints = _own_taints(taints)
     if look_up:
         instance_types.preflight(needs.pool, names, session=session)
         ami = ami or amis.look_up_ami(needs.pool, kubernetes_version=kubernetes_version, session=session)
@@ -70,16 +65,13 @@ def render_for_ec2(needs: Needs, user_data: UserData | None, *, joined_by: str |
     return image
 
 
-def _parse_taints(taints: Sequence[str]) -> tuple[Taint, ...]:
-    matches = {str(text): _TAINT.fullmatch(str(text).strip()[:400]) for text in taints}
-    if problems := list(_taint_problems(matches)):
+def _own_taints(given: Sequence[str] | None) -> tuple[Taint, ...]:
+    listed = [given] if isinstance(given, str | bytes) or not isinstance(given, Collection) else given
+    texts = [text for text in listed if isinstance(text, str)]
+    others = [] if given is None else [each for each in listed if not isinstance(each, str)]
+    found, problems = parse_taints([*dict.fromkeys(text.strip() for text in texts), *others], ("taints",))
+    fix = "is the start-up taint; remove it, and use nodeImage.startupTaint"
+    problems += [Problem(("taints",), fix, str(taint)) for taint in found if taint.key == STARTUP_TAINT.key]
+    if problems:
         raise SpecError(problems)
-    return tuple(sorted({Taint(m["key"], m["value"] or "", m["effect"]) for m in matches.values() if m}))
-
-
-def _taint_problems(matches: dict[str, re.Match[str] | None]) -> Iterator[Problem]:
-    for text, match in matches.items():
-        if match is None:
-            yield Problem(("taints",), "is not a taint; write it like example.com/gpu=true:NoSchedule", text)
-        elif match["key"] == STARTUP_TAINT.key:
-            yield Problem(("taints",), "is the start-up taint; remove it, and use nodeImage.startupTaint", text)
+    return tuple(found)

@@ -48,7 +48,7 @@ def managed_node_group(
     instance_types: str | Sequence[str],
     *,
     user_data: UserData | None = None,
-    taints: Sequence[str] = (),
+    taints: Sequence[str] | None = None,
     kubernetes_version: str | None = None,
     ami: amis.Ami | None = None,
     look_up: bool = False,
