@@ -145,3 +145,20 @@ def test_parameters_of_your_own(session):
 def test_missing_credentials_are_explained(session, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "credentials allow ec2:DescribeInstanceTypes" in refusal(aws.preflight, pool("al2023"), "g4dn.metal")
+
+
+def test_the_offline_check_of_the_cpu_agrees_with_the_catalogue(session):
+    cpus = {"Intel": "intel", "AMD": "amd", "AWS": "graviton"}
+    pages = session.client("ec2").get_paginator("describe_instance_types").paginate()
+    makers = {
+        each["InstanceType"]: each["ProcessorInfo"]["Manufacturer"]
+        for each in pages.search("InstanceTypes[?GpuInfo.Gpus[0].Manufacturer == 'NVIDIA']")
+    }
+    assert set(makers.values()) == cpus.keys()
+    for name, maker in makers.items():
+        for cpu in cpus.values():
+            declared = pool("al2023", {"cpu": cpu}, workload="container")
+            if cpu == cpus[maker]:
+                aws.managed_node_group(declared, name)
+            else:
+                assert f"set nodeImage.cpu to {cpus[maker]}" in refusal(aws.managed_node_group, declared, name)

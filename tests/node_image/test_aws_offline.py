@@ -13,6 +13,10 @@ CLUSTER = {"cluster_name": "main", "role": "nodes"}
     [
         (pool("bottlerocket"), {"instance_types": "p5.48xlarge"}, "not bare metal, so it cannot host VMs; use a type"),
         (pool("bottlerocket"), {"instance_types": "g5g.metal"}, "set nodeImage.cpu to graviton"),
+        (pool("al2023", {"cpu": "graviton"}), {}, "has the cpu intel, but nodeImage.cpu is graviton"),
+        (pool("al2023", {"cpu": "amd"}), {}, "set nodeImage.cpu to intel"),
+        (pool("al2023", {"cpu": "grace"}), {"instance_types": "g5g.metal"}, "set nodeImage.cpu to graviton"),
+        (pool("al2023", {"version": "1.34.1"}), {}, "write it like 1.34.1-20251101"),
         (pool("bottlerocket"), {"instance_types": []}, "list from 1 to 20"),
         (pool("bottlerocket"), {"instance_types": "metal"}, "is not an instance type"),
         (pool("bottlerocket"), {"kubernetes_version": "1.35"}, "differs from 1.34"),
@@ -71,6 +75,12 @@ def test_a_selector_on_the_groups_name_names_the_group():
         ("bottlerocket", {"variant": "standard"}, "bottlerocket/aws-k8s-1.34/x86_64/1.66.0"),
         ("bottlerocket", {"version": None}, "bottlerocket/aws-k8s-1.34-nvidia/x86_64/latest"),
         ("al2023", {}, "eks/optimized-ami/1.34/amazon-linux-2023/x86_64/nvidia/recommended"),
+        (
+            "al2023",
+            {"version": "1.34.1-20251101"},
+            "eks/optimized-ami/1.34/amazon-linux-2023/x86_64/nvidia/"
+            "amazon-eks-node-al2023-x86_64-nvidia-1.34-v20251101",
+        ),
     ],
 )
 def test_karpenter_gets_the_variant_by_parameter_and_the_taint_on_the_pool(system, image, parameter):
@@ -101,6 +111,7 @@ def test_karpenter_launches_what_the_selector_selects():
     ("declared", "keywords", "expected"),
     [
         (pool("al2023"), {}, "kubernetes_version: is needed"),
+        (pool("al2023", {"version": "1.34.1"}), {"kubernetes_version": "1.34"}, "write it like 1.34.1-20251101"),
         (pool("bottlerocket"), {"user_data": "settings.kubernetes.node-labels.a = 'b'"}, "replaced by Karpenter"),
         (pool("al2023"), {"user_data": "spec: {kubelet: {flags: ['--register-with-taints=a:NoExecute']}}"}, "`taints`"),
         (pool("bottlerocket"), {"replicas": -1}, "0 or more"),
@@ -113,3 +124,13 @@ def test_karpenter_objects_are_refused(declared, keywords, expected):
     with pytest.raises(SpecError) as caught:
         aws.karpenter_objects(declared, "g4dn.metal", **CLUSTER | keywords)
     assert expected in str(caught.value)
+
+
+def test_a_look_up_refuses_an_undated_version_before_it_asks():
+    with pytest.raises(SpecError, match="has no date"):
+        aws.look_up_ami(pool("al2023", {"version": "1.34.1"}), kubernetes_version="1.34", session=object())
+
+
+def test_a_family_that_we_do_not_know_is_taken_on_trust():
+    group = aws.managed_node_group(pool("al2023", {"cpu": "amd"}), "g99.metal").node_group
+    assert group["instance_types"] == ["g99.metal"]

@@ -78,10 +78,19 @@ def ssm_folder(image: NodeImageSettings, kubernetes: str | None, prefix: str = P
         variant = image.variant if image.kubernetes_version else f"aws-k8s-{kubernetes}"
         version = ".".join([*image.version.partition("-")[0].split("."), "0"][:3]) if image.version else "latest"
         return f"{prefix}/bottlerocket/{variant}/{arch}/{version}"
-    variant, release = image.variant or "standard", "recommended"
-    if dated := re.search(r"20\d{6}$", image.version or ""):
-        release = f"amazon-eks-node-al2023-{arch}-{variant}-{kubernetes}-v{dated[0]}"
+    variant, date = image.variant or "standard", al2023_date(image)
+    release = f"amazon-eks-node-al2023-{arch}-{variant}-{kubernetes}-v{date}" if date else "recommended"
     return f"{prefix}/eks/optimized-ami/{kubernetes}/amazon-linux-2023/{arch}/{variant}/{release}"
+
+
+def al2023_date(image: NodeImageSettings) -> str | None:
+    """The date that names an AL2023 AMI. Refuses a version that has none."""
+    if image.os != "al2023" or image.version is None:
+        return None
+    if not (dated := re.search(r"20\d{6}$", image.version)):
+        fix = "names no AL2023 AMI, as it has no date; write it like 1.34.1-20251101, or leave it out for the latest"
+        _refuse(("nodeImage", "version"), fix, image.version)
+    return dated[0]
 
 
 def full_release(image: NodeImageSettings) -> str | None:

@@ -7,12 +7,18 @@ from typing import Any
 from gpu_fabric.node_image.aws import clients
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.spec import PoolSpec, Problem, SpecError, roles
+from gpu_fabric.spec.node_image import NodeImageSettings
 
 _PATH = ("instance_types",)
 _MOST = 20  # EKS's limit for one node group
 _NAME = r"[a-z0-9][-a-z0-9]{0,30}\.[-a-z0-9]{1,30}"
 _NO_VMS = "is not bare metal and has no nested virtualization, so it cannot host VMs"
 _CPUS_BY_MAKER = {"Intel": "intel", "AMD": "amd", "AWS": "graviton", "NVIDIA": "grace"}
+# The x86 families with NVIDIA GPUs. Their names do not tell the maker.
+_FAMILIES = {
+    "intel": ("g4dn", "g7", "g7e", "p3dn", "p4d", "p4de", "p5en", "p6-b200", "p6-b300", "p7-rubin"),
+    "amd": ("g5", "g6", "g6e", "g6f", "gr6", "gr6f", "p5", "p5e"),
+}
 
 Description = dict[str, Any]
 
@@ -52,8 +58,16 @@ def problems_by_name(pool: PoolSpec, names: list[str]) -> Iterator[Problem]:
         if pool.workload != "container" and "metal" not in name:
             fix = "use a type such as g4dn.metal or g7.metal, or pass look_up=True to ask EC2"
             yield Problem(_PATH, f"is not bare metal, so it cannot host VMs; {fix}", name)
-        if pool.node_image and re.match(r"[a-z]+\d+g[a-z]*\.", name) and not pool.node_image.is_arm:
-            yield Problem(_PATH, "has a Graviton CPU, and the image is for x86; set nodeImage.cpu to graviton", name)
+        if pool.node_image and (cause := _wrong_cpu(pool.node_image, name.partition(".")[0])):
+            yield Problem(_PATH, cause, name)
+
+
+def _wrong_cpu(image: NodeImageSettings, family: str) -> str | None:
+    is_graviton = re.fullmatch(r"[a-z]+\d+g[a-z]*", family)
+    cpu = "graviton" if is_graviton else next((cpu for cpu, known in _FAMILIES.items() if family in known), None)
+    if cpu is None or image.cpu == cpu or (image.cpu is None and not is_graviton):
+        return None
+    return f"has the cpu {cpu}, but nodeImage.cpu is {image.cpu or 'unset (x86)'}; set nodeImage.cpu to {cpu}"
 
 
 def _describe(ec2: Any, name: str) -> Description | None:

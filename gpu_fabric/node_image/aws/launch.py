@@ -38,6 +38,8 @@ def settle(
 ) -> Launch:
     needs, names = pool_needs(pool), instance_types.tidy(types)
     kubernetes_version = amis.kubernetes_release(needs.image, kubernetes_version)
+    if ami is None:
+        amis.al2023_date(needs.image)
     own_taints = _own_taints(taints)
     if look_up:
         instance_types.preflight(needs.pool, names, session=session)
