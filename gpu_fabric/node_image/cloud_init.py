@@ -1,5 +1,7 @@
 """cloud-init user data for Ubuntu and RHEL."""
 
+import itertools
+import shlex
 from typing import Any
 
 from gpu_fabric.node_image import linux, mime, yaml_text
@@ -9,7 +11,8 @@ from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.node_image_needs import Needs
 
-_HEADER = "#cloud-config\n"
+_REBOOT_NEEDED = f"test -e {linux.REBOOT_MARKER}"
+_OTHER_FORMATS = {"ignition": "Ignition", "apiVersion": "a Kubernetes-style object", "machine": "a Talos patch"}
 _SCRIPT = "/usr/local/sbin/gpu-fabric-prepare-node"
 # Without this, our lists would replace those of an earlier part.
 _APPEND = [
@@ -22,32 +25,63 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     parts = mime.split(user_data)
     config = _config(needs)
     if len(parts) <= 1 and all(part.type in (mime.CLOUD_CONFIG, mime.UNKNOWN) for part in parts):
-        config = _merge(config, _load(parts[0].text) if parts else {}, merger)
-        return Rendered(_HEADER + yaml_text.dump(config), to_data(config))
+        config = _merge(config, _load(parts[0], merger) if parts else {}, merger)
+        return Rendered(_text(config), to_data(config))
     # The user's parts stay as they are, since how they merge with each other is the user's choice.
+    last = {}
     for part in parts:
         if part.type == mime.CLOUD_CONFIG:
-            _merge(config, _load(part.text), merger)
-    config["merge_how"] = _APPEND
-    ours = mime.Part(mime.CLOUD_CONFIG, _HEADER + yaml_text.dump(config))
-    return Rendered(mime.join([*parts, ours]), to_data(config))
+            theirs = _load(part, merger)
+            merged = _merge(config, theirs, merger)
+            if theirs.get("power_state"):
+                last = {"power_state": merged["power_state"]}
+        elif part.type == "text/jinja2" and "power_state" in part.text:
+            merger.warn(("power_state",), f"in a template replaces ours; have it reboot if `{_REBOOT_NEEDED}` holds")
+    # A part that appends cannot also replace the user's condition, so that takes a part of its own.
+    config = {key: value for key, value in config.items() if key not in last} | {"merge_how": _APPEND}
+    ours = [mime.Part(mime.CLOUD_CONFIG, _text(each)) for each in (config, last) if each]
+    return Rendered(mime.join([*parts, *ours]), to_data(config | last))
 
 
-def _load(text: str) -> dict[str, Any]:
-    documents = yaml_text.load(text, "write a cloud-config of `key: value` lines, or start a script with #!")
+def _text(config: dict[str, Any]) -> str:
+    return mime.CLOUD_CONFIG_HEADER + yaml_text.dump(config)
+
+
+def _load(part: mime.Part, merger: Merger) -> dict[str, Any]:
+    if part.type == mime.UNKNOWN:
+        comments = itertools.takewhile(lambda line: line[:1] in ("", "#"), map(str.strip, part.text.splitlines()))
+        if any(line.startswith("#!") for line in comments):
+            raise SpecError([Problem((), "a comment stands before its #! line; make #! the script's first line")])
+        merger.warn((), "the user data has no first line #cloud-config, and was merged as one; add that line")
+    documents = yaml_text.load(part.text, "write a cloud-config of `key: value` lines, or start a script with #!")
     if len(documents) > 1:
         fix = f"it holds {len(documents)} YAML documents, and cloud-init reads one; remove the `---` lines"
         raise SpecError([Problem((), fix)])
-    return documents[0] if documents else {}
+    config = documents[0] if documents else {}
+    for key, owner in _OTHER_FORMATS.items():
+        if key in config:
+            merger.refuse((key,), f"belongs to {owner}, which cloud-init ignores; give a cloud-config or a script")
+    return config
 
 
 def _merge(config: dict[str, Any], theirs: dict[str, Any], merger: Merger) -> dict[str, Any]:
-    """Also drops our conditional reboot from `config` where the user reboots anyway."""
-    condition = scalar_text(value_at(theirs, "power_state", "condition")).lower()
-    if value_at(theirs, "power_state", "mode") == "reboot" and condition in ("", "true"):
-        config.pop("power_state", None)
+    """Where the user reboots too, the node does so if either side asks for it."""
+    mode, condition = (to_data(value_at(theirs, "power_state", key)) for key in ("mode", "condition"))
+    if mode == "reboot" and scalar_text(condition).lower() in ("", "true"):
+        config = {key: value for key, value in config.items() if key != "power_state"}
+    elif mode in (None, "reboot") and condition and isinstance(condition, str | list):
+        either = {"condition": _or_reboot_needed(condition)}
+        config, theirs = (each | {"power_state": each["power_state"] | either} for each in (config, theirs))
     merged: dict[str, Any] = merger.merge(config, theirs)
     return merged
+
+
+def _or_reboot_needed(condition: str | list[Any]) -> str:
+    """cloud-init gives text to a shell, and runs a list as it is."""
+    if isinstance(condition, str) and condition.partition(" || ")[0] == _REBOOT_NEEDED:
+        return condition
+    words = ["sh", "-c", condition] if isinstance(condition, str) else map(scalar_text, condition)
+    return f"{_REBOOT_NEEDED} || {shlex.join(words)}"
 
 
 def _config(needs: Needs) -> dict[str, Any]:
@@ -63,7 +97,7 @@ def _config(needs: Needs) -> dict[str, Any]:
             for path, text in sorted(files.items())
         ],
         "runcmd": [[_SCRIPT]],
-        "power_state": {"mode": "reboot", "condition": f"test -e {linux.REBOOT_MARKER}"},
+        "power_state": {"mode": "reboot", "condition": _REBOOT_NEEDED},
     }
 
 

@@ -2,17 +2,21 @@
 
 import base64
 import email
+import email.policy
 import hashlib
 import re
+from email.message import Message
 from typing import NamedTuple
 
 from gpu_fabric.spec import Problem, SpecError
 
 CLOUD_CONFIG = "text/cloud-config"
+CLOUD_CONFIG_HEADER = "#cloud-config\n"
 SCRIPT = "text/x-shellscript"
 UNKNOWN = "text/plain"
 
 _MAX_PARTS = 64
+_LONGEST_HEADER = 998
 _TYPE_BY_FIRST_LINE = {
     "#cloud-config-archive": "text/cloud-config-archive",
     "#cloud-config-jsonp": "text/cloud-config-jsonp",
@@ -45,9 +49,12 @@ def split(text: str) -> list[Part]:
         if message.defects:
             fix = "check the boundary lines, the last of which ends with --, and the empty line after each header"
             raise SpecError([Problem((), f"not valid MIME ({type(message.defects[0]).__name__}); {fix}")])
+        _check_nothing_is_outside(message)
         if isinstance(payload, bytes):
             kind = message.get_content_type()
-            headers = tuple((k, str(v)) for k, v in message.items() if k.lower() not in _REWRITTEN_HEADERS)
+            headers = tuple(
+                (k, _ascii_header(k, v)) for k, v in message.raw_items() if k.lower() not in _REWRITTEN_HEADERS
+            )
             parts.append(_typed(Part(kind, _decode(payload, message.get_content_charset(), kind), headers)))
     return [part for part in parts if part.text.strip()]
 
@@ -58,6 +65,30 @@ def join(parts: list[Part]) -> str:
     boundary = f"gpu-fabric-{hashlib.sha256(''.join(bodies).encode()).hexdigest()[:24]}"
     head = f'MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary="{boundary}"\n\n'
     return head + "".join(f"--{boundary}\n{body}\n" for body in bodies) + f"--{boundary}--\n"
+
+
+def _check_nothing_is_outside(message: Message) -> None:
+    """MIME ignores text before the first boundary line and after the closing one."""
+    boundary = f"--{message.get_boundary()}"
+    if (message.epilogue or "").replace(f"{boundary}--", "").strip():
+        fix = f"text follows the closing line {boundary}--, and would be lost; end only the last part with that line"
+        raise SpecError([Problem((), fix)])
+    if re.search(r"(?im)^(content-type:|#!|#cloud-)", message.preamble or ""):
+        fix = f"a part precedes the first line {boundary}, and would be lost; put such a line above it"
+        raise SpecError([Problem((), fix)])
+
+
+def _ascii_header(name: str, raw: str) -> str:
+    """Other characters are encoded as MIME asks: in a file name, by RFC 2231."""
+    if raw.isascii():
+        return raw
+    text = raw.encode(errors="surrogateescape").decode().replace("\n", "")
+    if len(text) > _LONGEST_HEADER:
+        raise SpecError([Problem((), f"the MIME header {name} has over {_LONGEST_HEADER} characters; shorten it")])
+    # Only Content-Disposition is read for its parameters. Any other header is free text.
+    policy = email.policy.default
+    header = policy.header_factory(name if name.lower() == "content-disposition" else "Comments", text)
+    return str(header.fold(policy=policy)).partition(":")[2].strip()
 
 
 def _typed(part: Part) -> Part:

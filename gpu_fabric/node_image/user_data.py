@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import tomli_w
 
-from gpu_fabric.node_image import yaml_text
+from gpu_fabric.node_image import mime, yaml_text
 from gpu_fabric.node_image.plain_data import from_python
 from gpu_fabric.spec.files import decode_text
 from gpu_fabric.spec.problems import Problem, SpecError
@@ -42,7 +42,7 @@ def _serialise(data: object, os: str) -> str:
         _refuse(f"it is a {type(data).__name__}; give text, bytes or a dict (for a Pulumi Output, render in its apply)")
     plain = [from_python(document, toml=os == "bottlerocket") for document in documents]
     if os != "bottlerocket":
-        return yaml_text.dump(*plain)
+        return (mime.CLOUD_CONFIG_HEADER if plain and os in ("rhel", "ubuntu") else "") + yaml_text.dump(*plain)
     return "".join(tomli_w.dumps(document) for document in plain)
 
 

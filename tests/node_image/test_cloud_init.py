@@ -97,3 +97,12 @@ def test_cloud_init_reads_the_users_parts_back_and_keeps_ours(cloud_init, tmp_pa
         assert config["power_state"]["mode"] == "reboot"
     else:
         assert "grubby" in scripts[1]
+
+
+def test_cloud_init_ends_with_both_reboot_conditions(cloud_init, tmp_path):
+    theirs = THEIRS.replace("runcmd:", "power_state: {mode: reboot, delay: 5, condition: test -f /a}\nruncmd:")
+    done = cloud_init("-c", SPLIT_AND_MERGE, tmp_path, text=render(pool("ubuntu"), theirs).text)
+    config, _ = json.loads(done.stdout)
+    both = "test -e /run/gpu-fabric-reboot-needed || sh -c 'test -f /a'"
+    assert config["power_state"] == {"mode": "reboot", "delay": 5, "condition": both}
+    assert config["runcmd"] == [TEXT, ["/usr/local/sbin/gpu-fabric-prepare-node"]]

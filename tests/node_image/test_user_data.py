@@ -1,5 +1,6 @@
 """A user's own user data: kept as the same text, or refused by name."""
 
+import email
 import gzip
 import json
 import re
@@ -149,6 +150,24 @@ def test_a_huge_number_in_yaml_stays_as_typed(number):
     assert f'"token": "{number}"' in json.dumps(render(pool("talos-1.13"), f"machine: {{token: {number}}}").data)
 
 
+def test_a_cloud_config_without_its_first_line_is_warned_of():
+    assert "has no first line #cloud-config" in warnings(pool("ubuntu"), "runcmd:\n- |\n  #!/bin/sh\n")
+    assert warnings(pool("ubuntu"), "#cloud-config\na: 1") == warnings(pool("ubuntu"), {"a": 1}) == ""
+
+
+def test_a_note_before_the_parts_and_a_second_closing_line_lose_nothing():
+    clean = MIME.format("text/cloud-config", "a: 1")
+    padded = clean.replace("\n--//\n", "\nThis is a multi-part message.\n--//\n", 1) + "\n--//--\n"
+    assert render(pool("ubuntu"), padded).text == render(pool("ubuntu"), clean).text
+
+
+@pytest.mark.parametrize("name", ["grüße.sh", "日本語 " * 20 + ".sh"])
+def test_a_parts_file_name_is_kept(name):
+    text = render(pool("ubuntu"), MIME.format("text/cloud-config", "a: 1").replace("join.sh", name)).text
+    assert text.isascii()
+    assert email.message_from_string(text).get_payload(1).get_filename() == name
+
+
 def test_reordered_user_data_gives_the_same_text():
     assert render(pool("ubuntu"), "a: 1\nb: 2\n").text == render(pool("ubuntu"), "b: 2\na: 1\n").text
     one, other = "settings.a = 1\nsettings.b = 2", "settings.b = 2\nsettings.a = 1"
@@ -169,8 +188,7 @@ def test_reordered_user_data_gives_the_same_text():
         ("talos-1.14", "{kind: KernelModuleConfig, name: vfio_pci, parameters: [ids=1:2]}", "ids=1:2", "vfioIds"),
         ("talos-1.14", "customization: {extraKernelArgs: [intel_iommu=off]}", "intel_iommu=off", "IOMMU that is on"),
         ("ubuntu", "power_state: {mode: poweroff}", '"poweroff"', '"reboot"'),
-        ("ubuntu", "power_state: {mode: reboot, condition: test -e /a}", "test -e /a", "reboot-needed"),
-        ("ubuntu", "power_state: {mode: reboot, condition: [test, -e, /a]}", "/a", "reboot-needed"),
+        ("ubuntu", "power_state: {mode: reboot, condition: false}", "= false", "reboot-needed"),
         ("rhel", "write_files: [{path: /etc/modules-load.d/gpu-fabric.conf, content: kvm}]", '"kvm"', "vfio_pci"),
         ("rhel", MIME.format("text/cloud-config", "power_state: {mode: halt}"), '"halt"', '"reboot"'),
         ("al2023", "spec: {kubelet: {flags: [--node-labels=example.com/pool=x]}}", '"x"', '"gpus"'),
@@ -258,6 +276,12 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
         ("al2023", "runcmd: [a]", "start a script with #!"),
         ("al2023", "echo hello", "start a script with #!"),
         ("ubuntu", "echo hello", "start a script with #!"),
+        ("ubuntu", "# join\n\n#!/bin/bash\necho step: join", "make #! the script's first line"),
+        ("ubuntu", '{"ignition": {"version": "3.2.0"}}', "ignition: belongs to Ignition"),
+        ("rhel", {"apiVersion": "node.eks.aws/v1alpha1"}, "which cloud-init ignores"),
+        ("ubuntu", MIME.format("text/cloud-config", "a: 1\n--//--"), "text follows the closing line --//--"),
+        ("al2023", MIME.format("text/x-shellscript", "#!/bin/sh").replace("--//", "-//", 1), "precedes the first line"),
+        ("ubuntu", "Content-Type: text/x-shellscript\nX: " + "ü" * 999 + "\n\n#!", "header X has over 998"),
         ("ubuntu", "a: 1\na: 2", "repeated at line 2"),
         ("ubuntu", "a:\n\tb: 1", "spaces, not tabs"),
         ("ubuntu", "a: 1\n---\nb: 2", "2 YAML documents"),
