@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -70,22 +71,24 @@ def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 def up(nodes: list[tuple[str, str]]) -> None:
     """Start the lab unless it is up, and print its environment: eval "$(gpu-fabric lab up)"."""
     with _lab_errors():
-        from gpu_fabric.lab import cluster, keeper, programs, pulumi_cli
+        from gpu_fabric.lab import background, cluster, keeper, programs, pulumi_cli
 
         with programs.cache_lock("lab"):
-            record = keeper.running()
+            record = background.running()
             if record is None:
                 pulumi_cli.install()
                 wanted = nodes or list(_DEFAULT_NODES.items())
                 record = keeper.start([keeper.NodeRequest(*node) for node in wanted])
             elif nodes and nodes != list(map(tuple, record["nodes"])):
                 raise click.ClickException("a lab with other nodes is up; run `gpu-fabric lab down` first")
+            environment = pulumi_cli.variables(Path(record["folder"]), Path(record["kubeconfig"]))
+            selected = keeper.select_stack(environment)
         for node in (keeper.NodeRequest(*each) for each in record["nodes"]):
             click.echo(f"Node {node.name}: {node.machine}, labelled {cluster.POOL_LABEL}={node.pool}", err=True)
         click.echo(f"Host trees are in {record['folder']}/n, and pod logs in {record['folder']}/pods.", err=True)
-        first = "" if record["selected"] else f"`pulumi stack init {keeper.STACK}` and "
+        first = "" if selected else f"`pulumi stack init {keeper.STACK}` and "
         click.echo(f"With this environment, run {first}`pulumi up`. End with `gpu-fabric lab down`.", err=True)
-        for key, value in record["environment"].items():
+        for key, value in environment.items():
             click.echo(f"export {key}={shlex.quote(value)}")
 
 
@@ -93,12 +96,11 @@ def up(nodes: list[tuple[str, str]]) -> None:
 def down() -> None:
     """Stop the lab and delete everything in it, Pulumi's state included."""
     with _lab_errors():
-        from gpu_fabric.lab import keeper
+        from gpu_fabric.lab import background, programs
 
-        record = keeper.running()
-        if record:
-            keeper.stop(record)
+        with programs.cache_lock("lab"):
+            was_up = background.stop()
         click.echo(
-            "The lab is down. A shell that has its environment now points at nothing." if record else "No lab is up.",
+            "The lab is down. A shell that has its environment now points at nothing." if was_up else "No lab is up.",
             err=True,
         )

@@ -23,7 +23,11 @@ def install() -> None:
 
 def environment(plane: ControlPlane) -> dict[str, str]:
     """What to add to a shell's environment. State and plugins stay in the lab's own folder."""
-    folder = plane.folder.parent
+    link_programs(plane.folder.parent)
+    return variables(plane.folder.parent, plane.kubeconfig)
+
+
+def link_programs(folder: Path) -> None:
     plugin = folder / f"pulumi/plugins/resource-kubernetes-v{provider.sdk_version()}/{provider.PLUGIN}"
     links = {plugin: provider.kubernetes_provider().path}
     # Links, because the folders of those programs hold a Python of their own.
@@ -38,11 +42,14 @@ def environment(plane: ControlPlane) -> dict[str, str]:
         if not link.is_symlink():
             link.symlink_to(target)
     (folder / "state").mkdir(exist_ok=True)
+
+
+def variables(folder: Path, kubeconfig: Path) -> dict[str, str]:
+    """`environment` for a lab whose programs are linked, with this process's own PATH and Python."""
+    path = [str(folder / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
     return {
-        "KUBECONFIG": str(plane.kubeconfig),
-        "PATH": os.pathsep.join(
-            [str(folder / "bin"), str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
-        ),
+        "KUBECONFIG": str(kubeconfig),
+        "PATH": os.pathsep.join(dict.fromkeys(path)),
         "PULUMI_BACKEND_URL": (folder / "state").as_uri(),
         "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
         "PULUMI_HOME": str(folder / "pulumi"),
