@@ -132,7 +132,7 @@ class Merger:
 
 def is_deletion(value: object) -> bool:
     """Talos's way to remove what stands at this place."""
-    return value_at(value, "$patch") == "delete"
+    return isinstance(value, dict) and value.get("$patch") == "delete"
 
 
 def _identity(item: object) -> object:
