@@ -1,11 +1,13 @@
 """How a node stands, from its agent's report, our pods on it and what the cluster has been offered."""
 
+import hashlib
 from typing import Literal
 
 from gpu_fabric.controller.node_state import PUBLISHERS, NodeState, Verdict, advice_for, is_ready, pod_names
 from gpu_fabric.controller.snapshot import Snapshot, is_deleting
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.spec.wanted import DIGEST_LENGTH
 
 _VERDICT_BY_PHASE: dict[str | None, Literal["progressing", "waiting", "failed"]] = {
     "Blocked": "waiting",
@@ -13,21 +15,35 @@ _VERDICT_BY_PHASE: dict[str | None, Literal["progressing", "waiting", "failed"]]
 }
 
 
-class Patience:
-    """How long each node has been waiting for a pod. Kept in memory: a new leader starts counting again."""
+def digest(*words: str) -> str:
+    return hashlib.sha256("\n".join(words).encode()).hexdigest()[:DIGEST_LENGTH]
 
-    def __init__(self, seconds: float) -> None:
+
+class Patience:
+    """How long each node has been waiting for a pod. Kept in memory: a new leader starts counting again.
+
+    `overdue` has, by subject, the digests of this pass's waits that are past the deadline. Those in `known_overdue`
+    are past it from the start.
+    """
+
+    def __init__(self, seconds: float, known_overdue: frozenset[str] = frozenset()) -> None:
         self.seconds = seconds
+        self.overdue: dict[str, list[str]] = {}
+        self._known_overdue = known_overdue
         self._since: dict[tuple[str, ...], float] = {}
         self._asked: set[tuple[str, ...]] = set()
 
-    def exhausted(self, now: float, *key: str) -> bool:
+    def exhausted(self, now: float, subject: str, *awaited: str) -> bool:
+        key = (subject, *awaited)
         self._asked.add(key)
-        return now - self._since.setdefault(key, now) > self.seconds
+        late = now - self._since.setdefault(key, now) > self.seconds
+        if late and (mark := digest(*key)) not in self.overdue.setdefault(subject, []):
+            self.overdue[subject].append(mark)
+        return late or (bool(self._known_overdue) and digest(*key) in self._known_overdue)
 
     def end_pass(self) -> None:
         self._since = {key: self._since[key] for key in self._asked}
-        self._asked = set()
+        self._asked, self.overdue = set(), {}
 
 
 def judge(state: NodeState, snapshot: Snapshot, patience: Patience) -> Verdict:

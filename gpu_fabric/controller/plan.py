@@ -9,6 +9,7 @@ from gpu_fabric.controller.footprint import Footprint, footprint
 from gpu_fabric.controller.health import Patience
 from gpu_fabric.controller.node_state import NodeState, Verdict, node_of
 from gpu_fabric.controller.pools import Pool, assemble
+from gpu_fabric.controller.record import Refused, pool_subject, record, refusal_of, shared_refusals
 from gpu_fabric.controller.snapshot import Snapshot, Write, delete, is_deleting, patch
 from gpu_fabric.controller.transition import AT_GATE, Step, Transition
 from gpu_fabric.kube.api import Object
@@ -35,11 +36,11 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, pod_deadline_seconds: float) -> None:
-        self._patience = Patience(pod_deadline_seconds)
+    def __init__(self, pod_deadline_seconds: float, known_overdue: frozenset[str] = frozenset()) -> None:
+        self._patience = Patience(pod_deadline_seconds, known_overdue)
         self._footprints: dict[tuple[str, int], Footprint | None] = {}
 
-    def plan(self, snapshot: Snapshot, refused: Mapping[tuple[str, str], str]) -> Plan:
+    def plan(self, snapshot: Snapshot, refused: Refused) -> Plan:
         """`refused` holds the API server's answer to each write, by kind and name, that it turned down last time."""
         plan = Plan()
         pools = plan.pools = assemble(snapshot)
@@ -119,21 +120,17 @@ class Planner:
         pools: Mapping[str, Pool],
         states: list[NodeState],
         steps: Mapping[str, Step],
-        refused: Mapping[tuple[str, str], str],
+        refused: Refused,
     ) -> None:
         members = defaultdict(list)
         for state in states:
             verdict = steps[state.name].verdict
-            if answer := refused.get(("Node", state.name)) or refused.get(("GpuNode", state.name)):
+            if answer := refusal_of(state.name, refused):
                 verdict = Verdict("failed", "WriteRefused", answer)
             plan.members[state.name] = (state, verdict)
             for name in {state.pool_name, state.owner.name if state.owner else ""}:
                 members[name].append((state, verdict))
-        general = [
-            f"WriteRefused: {kind} {name}: {answer}"
-            for (kind, name), answer in sorted(refused.items())
-            if kind not in ("Node", "GpuNode", "Event")
-        ]
+        general = [f"WriteRefused: {kind} {name}: {answer}" for kind, name, answer in shared_refusals(refused)]
         if any(map(is_deleting, snapshot.installations.values())):
             general.append("ClusterDeleting: the GpuPassthroughCluster is being destroyed and waits for this pool")
         for name, pool in pools.items():
@@ -141,9 +138,10 @@ class Planner:
             for live in snapshot.kubevirts.values() if pool.footprint else ():
                 assert pool.footprint is not None
                 pool.warnings += kubevirt.kubevirt_warnings(live, pool.footprint.spec)
-            generation = str(pool.obj["metadata"]["generation"])
-            overdue = bool(pool.awaited) and self._patience.exhausted(snapshot.now, "", name, generation, pool.awaited)
-            plan.summaries[name] = summary.summarize(pool, members[name], overdue=overdue)
+            wait = (pool_subject(name), str(pool.obj["metadata"]["generation"]), pool.awaited)
+            overdue = bool(pool.awaited) and self._patience.exhausted(snapshot.now, *wait)
+            known = record(name, (state.name for state, _ in members[name]), self._patience, refused)
+            plan.summaries[name] = summary.summarize(pool, members[name], overdue=overdue)._replace(record=known)
 
 
 def _pool_name(obj: Object) -> str:

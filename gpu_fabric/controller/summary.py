@@ -18,12 +18,16 @@ _READY_STATUS = {"Ready": "True", "Failed": "False"}
 
 
 class Summary(NamedTuple):
+    """`incomplete` says what has not arrived by the deadline."""
+
     phase: str
     progress: str
     counts: Counter[str]
     gpus: int = 0
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    incomplete: str = ""
+    record: Object | None = None
 
 
 def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
@@ -35,8 +39,10 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     (errors if counts["failed"] > pool.max_failed and not pool.awaited else warnings).extend(failures)
     if pool.mismatch:
         warnings.insert(0, f"DraDriverOutdated: {pool.mismatch}")
+    incomplete = ""
     if pool.awaited and overdue:
-        errors.append(f"Incomplete: {pool.awaited} has not arrived; check `namespace`, and run `pulumi up` again")
+        incomplete = f"{pool.awaited} has not arrived; check `namespace`, and run `pulumi up` again"
+        errors.append(f"Incomplete: {incomplete}")
     if not members and not pool.warnings and not pool.deleting:
         selector = ",".join(f"{key}={value}" for key, value in pool.obj["spec"]["nodeSelector"].items())
         warnings.append(f"NoNodes: no node has the labels {selector}; check them for a slip, or label nodes later")
@@ -53,7 +59,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     else:
         phase = "Waiting" if counts["waiting"] or pool.mismatch else "Degraded" if counts["failed"] else "Ready"
     gpus = sum(state.status.get("gpus", 0) for state, verdict in members if verdict.state == "ready")
-    return Summary(phase, progress, counts, gpus, _bounded(errors), _bounded(warnings))
+    return Summary(phase, progress, counts, gpus, tuple(errors), tuple(warnings), incomplete)
 
 
 def orphaned(obj: Object) -> Summary:
@@ -66,7 +72,8 @@ def report(obj: Object, summary: Summary, pool: Pool | None, now: float, *, anno
     before = obj.get("status", {})
     generation = obj["metadata"]["generation"]
     phase = "Deleting" if is_deleting(obj) else summary.phase
-    notes = [*summary.errors, *summary.warnings]
+    errors, warnings = _bounded(summary.errors), _bounded(summary.warnings)
+    notes = [*errors, *warnings]
     message = notes[0] if notes and summary.progress == SETTLED else summary.progress
     ready = str(summary.counts["ready"] > 0) if phase == "Degraded" else _READY_STATUS.get(phase, "Unknown")
     by_state = {state: summary.counts[state] for state in ("ready", "progressing", "waiting", "failed")}
@@ -76,8 +83,8 @@ def report(obj: Object, summary: Summary, pool: Pool | None, now: float, *, anno
         "progress": clip(summary.progress),
         "nodes": {"total": summary.counts.total()} | by_state,
         "gpus": summary.gpus,
-        "errors": list(summary.errors),
-        "warnings": list(summary.warnings),
+        "errors": errors,
+        "warnings": warnings,
         "conditions": [
             condition(before.get("conditions", ()), "Ready", ready, phase, message, generation, clock.stamp(now))
         ],
@@ -86,6 +93,8 @@ def report(obj: Object, summary: Summary, pool: Pool | None, now: float, *, anno
         status["publisher"] = pool.footprint.publisher
     if pool and obj is pool.obj:
         status["declaration"] = pool.declaration
+        if summary.record:
+            status["record"] = summary.record
     if status == before:
         return []
     known = {*before.get("errors", ()), *before.get("warnings", ())} if before.get("phase") == phase else set()
@@ -120,6 +129,6 @@ def _moving(members: list[Member]) -> str:
     return listing((f"{name}: {reason}" for _, name, reason in sorted(moving)), 4)
 
 
-def _bounded(lines: list[str]) -> tuple[str, ...]:
+def _bounded(lines: tuple[str, ...]) -> list[str]:
     rest = [f"and {len(lines) - MOST_LISTED} more; see `gpu-fabric status`"] if len(lines) > MOST_LISTED else []
-    return (*map(clip, lines[:MOST_LISTED]), *rest)
+    return [*map(clip, lines[:MOST_LISTED]), *rest]

@@ -16,9 +16,9 @@ CONTROLLER_DOWN = (
     "no controller pod is ready, so nothing changes and no start-up taint is lifted; see why with "
     f"`kubectl describe pods -A -l app.kubernetes.io/name={names.CONTROLLER}`"
 )
-_UNDER_WAY = "this ends by itself; follow it with `gpu-fabric status --watch`"
+UNDER_WAY = "this ends by itself; follow it with `gpu-fabric status --watch`"
 _WORST_FIRST = ("failed", "progressing", "waiting", "ready")
-_REASON_FIRST = re.compile(r"([A-Z]\w+): (.*)", re.DOTALL)
+_POOL_ERROR = re.compile(r"([A-Z]\w+): (.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def explain_node(node: Object, judgement: Judgement) -> Explanation:
         offered = listing(f"{resource}: {count}" for resource, count in current.get("offered", {}).items())
         message = f"it offers {offered}" if offered else current.get("message") or "it is as declared"
     else:
-        message = verdict.message or _UNDER_WAY
+        message = verdict.message or (UNDER_WAY if verdict.state == "progressing" else "see its agent's log")
     own = Explanation(verdict.state, verdict.reason, message)
     # Such a node is not really under way: nothing will move it on.
     obstacle = _obstacle(state.owner, judgement)
@@ -67,9 +67,12 @@ def explain_node(node: Object, judgement: Judgement) -> Explanation:
 
 
 def explain_pool(pool: Pool, judgement: Judgement) -> Explanation:
-    if obstacle := _obstacle(pool, judgement):
-        return obstacle
-    members, summary = judgement.nodes_of(pool.name), judgement.summaries[pool.name]
+    found = _obstacle(pool, judgement) or _by_its_nodes(pool, judgement)
+    return replace(found, warnings=list(judgement.summaries[pool.name].warnings))
+
+
+def _by_its_nodes(pool: Pool, judgement: Judgement) -> Explanation:
+    members = judgement.nodes_of(pool.name)
     # A node in the queue waits for another, which is the one to name.
     lagging = sorted(
         (verdict.reason == "Queued", _WORST_FIRST.index(verdict.state), node.name)
@@ -81,17 +84,26 @@ def explain_pool(pool: Pool, judgement: Judgement) -> Explanation:
         found = explain_node(judgement.members[name][0].node, judgement)
         return found.after(f"{len(lagging)} of {len(members)} nodes are not ready. On {name}")
     if pool.deleting:
-        return Explanation("progressing", "Deleting", _UNDER_WAY)
+        return Explanation("progressing", "Deleting", UNDER_WAY)
     if not members:
-        causes = [note for note in summary.warnings if note.startswith(("Overlap: ", "NoNodes: "))]
-        return _from_note("waiting", causes[0]) if causes else no_nodes(pool)
-    message = f"{len(members)} of {len(members)} nodes are ready, with {summary.gpus} GPUs"
-    return Explanation("ready", "Ready", message, warnings=list(summary.warnings))
+        return _without_nodes(pool, judgement)
+    message = f"{len(members)} of {len(members)} nodes are ready, with {judgement.summaries[pool.name].gpus} GPUs"
+    return Explanation("ready", "Ready", message)
 
 
-def no_nodes(pool: Pool) -> Explanation:
+def _without_nodes(pool: Pool, judgement: Judgement) -> Explanation:
+    """Ready, as its phase is: a pool may be declared before its nodes, or scaled to none."""
+    lost = {
+        node.name: node.owner.name for node, _ in judgement.members.values() if node.owner and pool.selects(node.node)
+    }
+    if lost:
+        keepers = listing(sorted(set(lost.values())))
+        message = (
+            f"pool {pool.name} has no nodes, as the older {keepers} keeps {listing(lost)}; make the selectors differ"
+        )
+        return Explanation("ready", "Overlap", message)
     labels = labels_text(pool.obj["spec"]["nodeSelector"])
-    return Explanation("waiting", "NoNodes", f"pool {pool.name} has no nodes; give its GPU nodes the labels {labels}")
+    return Explanation("ready", "NoNodes", f"pool {pool.name} has no nodes; give its GPU nodes the labels {labels}")
 
 
 def labels_text(labels: dict[str, str]) -> str:
@@ -107,17 +119,16 @@ def _obstacle(pool: Pool | None, judgement: Judgement) -> Explanation | None:
         return Explanation("failed", "ControllerDown", CONTROLLER_DOWN)
     if pool is None or not pool.held:
         return None
-    summary, holding = judgement.summaries[pool.name], f"pool {pool.name} changes no node"
-    if pool.errors or (pool.awaited and summary.errors):
-        return _from_note("failed", summary.errors[0]).after(holding)
+    holding = f"pool {pool.name} changes no node"
+    if pool.errors:
+        parts = _POOL_ERROR.fullmatch(pool.errors[0])
+        reason, message = parts.groups() if parts else ("InvalidPool", pool.errors[0])
+        return Explanation("failed", reason, message).after(holding)
+    if incomplete := judgement.summaries[pool.name].incomplete:
+        return Explanation("failed", "Incomplete", incomplete).after(holding)
     if pool.awaited:
-        return Explanation("progressing", "AwaitingObjects", f"{holding} until it has {pool.awaited}; {_UNDER_WAY}")
-    return _from_note("waiting", summary.warnings[0]).after(holding)
-
-
-def _from_note(state: State, note: str) -> Explanation:
-    parts = _REASON_FIRST.fullmatch(note)
-    return Explanation(state, parts[1], parts[2]) if parts else Explanation(state, "InvalidPool", note)
+        return Explanation("progressing", "AwaitingObjects", f"{holding} until it has {pool.awaited}; {UNDER_WAY}")
+    return Explanation("waiting", "DraDriverOutdated", pool.mismatch).after(holding)
 
 
 def _outside_every_pool(node: Object, judgement: Judgement) -> Explanation:

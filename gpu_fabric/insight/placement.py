@@ -51,7 +51,8 @@ def why_unplaced(
     ]
     if not candidates:
         if offering:
-            return explain_pool(offering[0], judgement)
+            cause = explain_pool(offering[0], judgement)
+            return replace(cause, state="waiting") if cause.state == "ready" else cause
         outside = (node for name, node in cluster.snapshot.nodes.items() if name not in judgement.members)
         if demand.resources and any(_allocatable(node, demand) for node in outside):
             return Explanation(

@@ -13,7 +13,10 @@ from gpu_fabric.spec.values import PoolName
 
 SETTLED = "Settled"
 MOST_LISTED = 20
+MOST_RECORDED = 10_000  # twice the nodes that Kubernetes supports, as a node can have two deadlines
+DIGEST_LENGTH = 12
 
+_Digest = Annotated[str, Field(max_length=DIGEST_LENGTH)]
 _IMMUTABLE = {"x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "cannot change; make a new object"}]}
 
 
@@ -65,6 +68,30 @@ class NodeCounts(Model):
     """In need of mending."""
 
 
+class Refusal(Model):
+    """A write that the API server turned down."""
+
+    kind: Word
+    """The object's kind."""
+    name: Annotated[str, Field(max_length=253)]
+    """Its name."""
+    answer: Message
+    """What the API server said."""
+
+
+class Record(Model):
+    """What only the running controller knows, for `gpu-fabric status`. Nothing else should rely on the digests."""
+
+    deadline_seconds: int = 0
+    """How long a pod or an object is waited for."""
+    overdue: tuple[_Digest, ...] = Field(default=(), max_length=MOST_RECORDED)
+    """A digest of each wait that has lasted longer: of the node or pool, and of what it waits for."""
+    refusals: tuple[Refusal, ...] = Field(default=(), max_length=2 * MOST_LISTED)
+    """The first refused writes to the pool's nodes, and to other objects."""
+    refused_nodes: tuple[_Digest, ...] = Field(default=(), max_length=MOST_RECORDED)
+    """A digest of the name of each further node with a refused write."""
+
+
 class PoolStatus(Model):
     """The state of a pool. Its FabricManagerPolicy and DraDriver repeat it."""
 
@@ -86,6 +113,8 @@ class PoolStatus(Model):
     """What deserves a look but fails no update."""
     conditions: tuple[Condition, ...] = Field(default=(), max_length=4)
     """The Ready condition."""
+    record: Record | None = None
+    """Passed deadlines and refused writes, while there are any."""
     declaration: Annotated[
         dict[str, Any] | None, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
     ] = None

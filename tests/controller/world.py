@@ -55,7 +55,7 @@ class World:
         self.vms, self.foreign_pods = {}, {}
         self.fails = lambda node, pool: False
         self.silent, self.blocked, self.mute_publishers = set(), set(), set()
-        self.intents = {}
+        self.intents, self.refused = {}, {}
         self._serial = itertools.count(1)
         for name in nodes:
             self.add_node(name)
@@ -106,7 +106,7 @@ class World:
             every_pod_on=lambda node: self.foreign_pods.get(node, []),
             slices_of=lambda node: [slices[node]] if node in slices else [],
         )
-        plan = self.planner.plan(snapshot, {})
+        plan = self.planner.plan(snapshot, self.refused)
         for write in itertools.chain.from_iterable([*plan.shared, *plan.nodes, *plan.reports]):
             self._apply(write)
         for name in self.objects["Node"]:
@@ -151,6 +151,8 @@ class World:
     def _apply(self, write):
         if write.kind.name == "Event":
             self.events.append(write.body["message"])
+            return
+        if (write.kind.name, write.name) in self.refused:
             return
         self.writes.append(write)
         store = self.objects[write.kind.name]

@@ -7,7 +7,8 @@ from gpu_fabric.insight.explanation import explain_node, explain_pool
 from gpu_fabric.insight.judgement import judge
 from gpu_fabric.insight.overview import Cluster, overview
 from gpu_fabric.insight.workloads import Workload, explain_workload
-from gpu_fabric.spec import names
+from gpu_fabric.manifests.workloads import controller_deployment
+from gpu_fabric.spec import ClusterSpec, names
 from tests.controller.world import _FIELD_BY_KIND, World
 
 GPU = "gpu-fabric.io/a"
@@ -32,15 +33,16 @@ class Scene(World):
 
     def __init__(self, *nodes):
         super().__init__(*nodes)
-        self.controller_ready = True
+        self.controller_ready = self.manage_kubevirt = True
         self.allocatable = {GPU: 8}
         self.held, self.claims, self.slices, self.kubevirts = {}, {}, {}, {}
 
     def cluster(self):
         objects = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(self.objects).items()}
+        installation = ClusterSpec.parse({"image": "image:1", "kubevirt": {"manage": self.manage_kubevirt}})
         objects["pods"]["controller"] = {
             "metadata": {"name": "controller", "labels": {names.COMPONENT_LABEL: "controller"}},
-            "spec": {"nodeName": "control"},
+            "spec": controller_deployment(installation)["spec"]["template"]["spec"] | {"nodeName": "control"},
             "status": {"conditions": [{"type": "Ready", "status": str(self.controller_ready)}]},
         }
         for name, gpu_node in objects["gpu_nodes"].items():

@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
-from gpu_fabric.controller.plan import Planner
+from gpu_fabric.insight.presenting import status_text
+from gpu_fabric.spec.wanted import PoolStatus
 from tests.insight.scenes import Scene
 
 
@@ -50,12 +53,76 @@ def test_a_deadline_is_taken_from_the_controller_however_many_nodes_share_it():
     assert "after 60 s" in scene.node("n9").message
 
 
-def test_a_refused_write_is_taken_from_the_controller():
-    scene = Scene("n1").declare({})
-    scene.step()
-    plan = Planner(60).plan(scene.cluster().snapshot, {("GpuNode", "n1"): "denied by policy"})
-    scene.objects["GpuPool"]["a"]["status"] = plan.reports[0][0].body["status"]
-    assert (scene.node("n1").reason, scene.node("n1").message) == ("WriteRefused", "denied by policy")
+def test_deadlines_hold_for_more_nodes_than_the_status_has_lines():
+    scene = Scene(*(f"n{index:02}" for index in range(25)))
+    scene.silent |= set(scene.objects["Node"])
+    scene.declare({}).settle().now += 61
+    assert scene.settle().status()["errors"][20:] == ["and 5 more; see `gpu-fabric status`"]
+    assert scene.overview().pools[0].nodes["failed"] == 25
+    assert brief(scene.node("n24")) == ("failed", "AgentNotReady")
+    assert status_text(scene.overview()).endswith("describe pod gpu-fabric-agent-n24`")
+    scene.silent.clear()
+    assert "record" not in scene.settle().status()
+
+
+def test_a_passed_deadline_halts_the_queue_as_it_does_for_the_controller():
+    scene = Scene("n1", "n2", "n3").declare({}).settle()
+    scene.silent.add("n1")
+    scene.declare({}, image="image:2").settle().now += 61
+    (seen,), recorded = scene.settle().overview().pools, scene.status()
+    assert (seen.nodes, seen.errors, seen.warnings) == (recorded["nodes"], recorded["errors"], recorded["warnings"])
+    assert [node.reason for node in scene.overview().nodes] == ["AgentNotReady", "RolloutHalted", "RolloutHalted"]
+    writes = len(scene.writes)
+    scene.now += 600
+    assert len(scene.settle().writes) == writes
+
+
+def test_a_deadline_on_record_does_not_count_against_a_new_pod():
+    scene = Scene("n1")
+    scene.silent.add("n1")
+    scene.declare({}).settle().now += 61
+    scene.settle().pods("n1", "agent")[0]["metadata"]["name"] = "successor"
+    assert brief(scene.node("n1")) == ("progressing", "AgentStarting")
+
+
+def test_refused_writes_are_taken_from_the_controller_and_a_thousand_fit_its_status():
+    nodes = [f"n{index:04}.{'x' * 240}" for index in range(1000)]
+    scene = Scene(*nodes).declare({})
+    scene._run_agent = scene._run_daemon_sets = scene._run_publishers = lambda node: None
+    scene.refused = {("GpuNode", name): f"denied: {name}" for name in nodes} | {("KubeVirt", "kubevirt"): "not yours"}
+    record = scene.settle().status()["record"]
+    assert PoolStatus.parse(scene.status()).record.refusals[0].answer == "not yours"
+    assert len(json.dumps(record)) < 30_000
+    seen = scene.overview()
+    assert {(node.state, node.reason) for node in seen.nodes} == {("failed", "WriteRefused")}
+    assert seen.nodes[0].message == f"denied: {nodes[0]}"
+    assert "controller's log" in seen.nodes[-1].message
+    assert seen.pools[0].warnings == scene.status()["warnings"] == ["WriteRefused: KubeVirt kubevirt: not yours"]
+
+
+def test_a_pool_keeps_its_warnings_while_a_node_lags():
+    scene = Scene("n1").declare({}).declare({}, {"name": "b"})
+    scene.fails = lambda node, pool: True
+    found = scene.settle().pool()
+    assert (found.reason, found.warnings) == (
+        "NoIommu",
+        ["Overlap: pools a and b both select n1; the older, a, keeps them"],
+    )
+    assert found.message.endswith("see its agent's log")
+
+
+@pytest.mark.parametrize(("manage", "reasons"), [(True, ["SecondPublisher"]), (False, [])])
+def test_kubevirt_is_warned_of_only_where_the_controller_looks_at_it(manage, reasons):
+    scene = Scene("n1").declare({}).settle()
+    permitted = {"pciHostDevices": [{"pciVendorSelector": "10DE:2330", "resourceName": "theirs"}]}
+    scene.kubevirts["kubevirt"] = {
+        "apiVersion": "kubevirt.io/v1",
+        "kind": "KubeVirt",
+        "metadata": {"name": "kubevirt", "namespace": "kubevirt", "resourceVersion": "1"},
+        "spec": {"configuration": {"permittedHostDevices": permitted}},
+    }
+    scene.manage_kubevirt = manage
+    assert [note.partition(":")[0] for note in scene.overview().pools[0].warnings] == reasons
 
 
 def test_an_agent_cannot_make_another_node_look_failed():
@@ -72,13 +139,14 @@ def test_a_node_outside_every_pool_is_told_the_nearest_pool_first():
     found = scene.settle().node("n1")
     assert found.reason == "NotInPool"
     assert "label it: for pool b, `kubectl label node n1 --overwrite z=3`, for pool a" in found.message
-    assert brief(scene.pool()) == ("waiting", "NoNodes")
+    assert (scene.overview().pools[0].phase, *brief(scene.pool())) == ("Ready", "ready", "NoNodes")
     assert "no pool" in Scene("n1").node("n1").message
 
 
 def test_a_pool_that_lost_its_nodes_to_an_older_one_says_so():
     scene = Scene("n1").declare({}).declare({}, {"name": "b"}).settle()
-    assert scene.pool("b").reason == "Overlap"
+    assert brief(scene.pool("b")) == ("ready", "Overlap")
+    assert "the older a keeps n1" in scene.pool("b").message
 
 
 def test_without_a_controller_a_node_is_not_said_to_be_under_way():
