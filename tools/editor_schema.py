@@ -1,10 +1,10 @@
 """The JSON Schema that gives editors completion and checks for cluster files and stack files."""
 
 from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.files import _STACK_KEYS
 from pulumi_gpu_fabric._component import PACKAGE
 from tools.keys import Key, Schema, keys_of, type_name
 
-_STACK_KEYS = ("config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment")
 _LIMITS = ("enum", "pattern", "minimum", "maximum", "maxLength", "maxItems", "maxProperties")
 _SECRET = {"properties": {"secure": {"type": "string"}}, "required": ["secure"], "additionalProperties": False}
 
@@ -23,7 +23,7 @@ def render() -> Schema:
         "title": "gpu-fabric cluster file or stack file",
         "$comment": "Generated from gpu_fabric.spec by `make generated`.",
         "type": "object",
-        "if": {"anyOf": [{"required": [key]} for key in _STACK_KEYS]},
+        "if": {"anyOf": [{"required": [key]} for key in sorted(_STACK_KEYS)]},
         "then": _reference("Stack"),
         "else": _reference("Cluster"),
         "definitions": dict(sorted(definitions.items())),

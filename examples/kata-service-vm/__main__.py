@@ -9,9 +9,17 @@ config = pulumi.Config()
 pools = pulumi.StackReference(config.require("platform")).require_output("pools")
 labels = {"app.kubernetes.io/name": "fabric-manager-vm"}
 
+
+def chosen(by_name):
+    if (name := config.require("pool")) not in by_name:
+        known = ", ".join(sorted(by_name))
+        raise pulumi.RunError(f"there is no pool {name}; run `pulumi config set pool` with one of {known}")
+    return by_name[name]
+
+
 # Given four switches and no GPU, the guest's init process starts Fabric Manager. The container only keeps the VM alive.
 pod = kata_pod(
-    pool=pools.apply(lambda by_name: by_name.get(config.require("pool"))),
+    pool=pools.apply(chosen),
     gpus=0,
     nvswitches=4,
     cpus=2,

@@ -10,7 +10,8 @@ pools = pulumi.StackReference(config.require("platform")).require_output("pools"
 
 def chosen(by_name):
     if (name := config.require("pool")) not in by_name:
-        raise pulumi.RunError(f"there is no pool {name}; run `pulumi config set pool` with one of {', '.join(by_name)}")
+        known = ", ".join(sorted(by_name))
+        raise pulumi.RunError(f"there is no pool {name}; run `pulumi config set pool` with one of {known}")
     return by_name[name]
 
 

@@ -32,7 +32,7 @@ _SPELLINGS = {
 }
 _KIND_BY_SPELLING = {each + end: kind for kind, words in _SPELLINGS.items() for each in words for end in ("", "s")}
 _LONGEST_NAME = 253
-_LOST = "The API server does not answer. Trying again."
+_LOST = "The API server does not answer, or refuses. Trying again."
 
 _kubeconfig = click.option(
     "--kubeconfig",
@@ -83,9 +83,10 @@ def explain(
 ) -> None:
     """Give the one reason why a node, pool, VM or pod is not ready, and the fix.
 
-    Without a kind, the first of those four with that name is taken. A VM or pod can be written NAMESPACE/NAME.
+    Without a kind, the first of those four with that name is taken; with a namespace, the first of VM and pod.
+    A VM or pod can be written NAMESPACE/NAME.
     """
-    kinds, written_namespace, name = _subject(subject)
+    kinds, written_namespace, name = _subject(subject, namespaced=namespace is not None)
     namespace = None if namespace is None else _checked_name(namespace, "--namespace")
     if written_namespace and namespace not in (None, written_namespace):
         raise click.UsageError(f"the namespace is given as both {written_namespace} and {namespace}; keep one")
@@ -113,7 +114,7 @@ def _explanation(reader: Reader, kinds: list[str], namespace: str, name: str) ->
     raise _not_found(" or ".join(kinds), name, known, namespace if {"vm", "pod"} & set(kinds) else "")
 
 
-def _subject(words: tuple[str, ...]) -> tuple[list[str], str | None, str]:
+def _subject(words: tuple[str, ...], *, namespaced: bool = False) -> tuple[list[str], str | None, str]:
     """The kinds to try, the namespace and the name. kubectl's `pod/NAME` is understood."""
     parts = "/".join(words).split("/")
     kind = _KIND_BY_SPELLING.get(parts[0].strip().lower().partition(".")[0]) if parts[1:] else None
@@ -121,7 +122,7 @@ def _subject(words: tuple[str, ...]) -> tuple[list[str], str | None, str]:
     if len(words) > 2 or len(rest) > (1 if kind in ("node", "pool") else 2) or (len(words) == 2 and not kind):
         raise click.UsageError("write `node NAME`, `pool NAME`, `vm [NAMESPACE/]NAME` or `pod [NAMESPACE/]NAME`")
     *namespace, name = (_checked_name(part, "NAME") for part in rest)
-    kinds = [kind] if kind else ["vm", "pod"] if namespace else list(_SPELLINGS)
+    kinds = [kind] if kind else ["vm", "pod"] if namespace or namespaced else list(_SPELLINGS)
     return kinds, next(iter(namespace), None), name
 
 

@@ -2,12 +2,14 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.explanation import Explanation
+from gpu_fabric.insight.fields import listed
 from gpu_fabric.insight.judgement import Judgement
+from gpu_fabric.insight.overview import Cluster
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.dra_classes import standard_classes
 from gpu_fabric.spec import PoolSpec, names, resources, roles
@@ -19,26 +21,33 @@ _PARTITION_ATTRIBUTE = f"{resources.DRA_DRIVER}/partition"
 
 @dataclass(frozen=True)
 class Demand:
-    """Counts by extended resource and by DeviceClass. `partition` says that the GPUs must be those of one."""
+    """Counts by extended resource and by DeviceClass. `partition` says that the GPUs must be those of one, and
+    `whole_node` that it wants all that a node has. `allocated_on` is the node of GPUs that a claim has already."""
 
     resources: Counter[str]
     classes: Counter[str]
     gpus: int
     partition: bool
+    whole_node: bool
+    allocated_on: str | None
 
     @property
     def names(self) -> set[str]:
         return {*self.resources, *self.classes}
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}: {count}" for name, count in sorted((self.resources + self.classes).items()))
+        counts = {**self.resources, **(dict.fromkeys(self.classes, "all") if self.whole_node else self.classes)}
+        return ", ".join(f"{name}: {count}" for name, count in sorted(counts.items())) or "the GPUs of its claim"
 
 
-def on_offer(pool: PoolSpec) -> list[str]:
-    """The extended resources and DeviceClasses by which the pool's GPUs are asked for."""
+def on_offer(pool: PoolSpec, device_classes: Collection[str]) -> list[str]:
+    """The extended resources and DeviceClasses by which the pool's GPUs are asked for.
+
+    NVIDIA's standard classes reach every DRA pool, but only if they are among the cluster's `device_classes`.
+    """
     publisher = roles.publisher(pool)
     if publisher in ("dra", "host-dra"):
-        return [resources.device_class(pool), *sorted(_STANDARD_CLASSES)]
+        return [resources.device_class(pool), *sorted(_STANDARD_CLASSES.intersection(device_classes))]
     if publisher in ("nvidia-device-plugin", "host-device-plugin"):
         return [resources.NVIDIA_GPU]
     return resources.resources(pool).all()
@@ -46,50 +55,62 @@ def on_offer(pool: PoolSpec) -> list[str]:
 
 def claim_names(pod: Object) -> Iterator[tuple[str, str | None]]:
     """Each claim as the pod's spec names it, and its ResourceClaim's name once there is one."""
-    made = {
-        each["name"]: each.get("resourceClaimName") for each in pod.get("status", {}).get("resourceClaimStatuses", ())
-    }
-    for each in pod["spec"].get("resourceClaims", ()):
+    made = {each["name"]: each.get("resourceClaimName") for each in listed(pod, "status", "resourceClaimStatuses")}
+    for each in listed(pod, "spec", "resourceClaims"):
         if own := each.get("resourceClaimName"):
             yield f"ResourceClaim {own}", own
         elif made.get(each["name"], "pending"):  # an entry with no name means that none is needed
             yield f"ResourceClaimTemplate {each['resourceClaimTemplateName']}", made.get(each["name"])
 
 
-def demand_of(pod: Object, claims: list[Object], judgement: Judgement) -> Demand:
+def demand_of(pod: Object, claims: list[Object], cluster: Cluster, judgement: Judgement) -> Demand:
     """Other people's resources and classes are left out, unless they look like a slip for one of ours."""
     specs = _specs(judgement)
     known = {name for spec in specs for name in _in_any_mode(spec)} | {resources.NVIDIA_GPU, *_STANDARD_CLASSES}
 
-    def ours(counts: Mapping[str, int]) -> Counter[str]:
-        return +Counter(
-            {name: n for name, n in counts.items() if name in known or names.GROUP in name or _slip(name, known)}
-        )
+    def ours(name: str) -> bool:
+        return name in known or names.GROUP in name or bool(_slip(name, known))
 
-    asked, classes, partition = ours(scheduling.extended_requests(pod)), Counter[str](), False
-    for claim in claims:
-        if "allocation" not in claim.get("status", {}):
-            devices = claim["spec"].get("devices", {})
-            for request in devices.get("requests", ()):
-                least = request.get("exactly") or request["firstAvailable"][-1]
-                classes[least["deviceClassName"]] += least.get("count", 1)
-            matched = (each.get("matchAttribute", "") for each in devices.get("constraints", ()))
-            partition |= any(name.startswith(_PARTITION_ATTRIBUTE) for name in matched)
-    classes = ours(classes)
+    asked = Counter({name: count for name, count in scheduling.extended_requests(pod).items() if ours(name)})
+    pending = [claim for claim in claims if not claim.get("status", {}).get("allocation")]
+    requests = [
+        least
+        for claim in pending
+        for request in listed(claim, "spec", "devices", "requests")
+        if ours((least := request.get("exactly") or request["firstAvailable"][-1])["deviceClassName"])
+    ]
+    classes = sum((Counter({each["deviceClassName"]: each.get("count", 1)}) for each in requests), Counter[str]())
+    exclusive = [each for each in requests if not each.get("adminAccess")]
+    # With selectors of its own, which are not judged, "all" may be as few as one.
+    whole_node = any(each.get("allocationMode") == "All" and not each.get("selectors") for each in exclusive)
+    constraints = (each for claim in pending for each in listed(claim, "spec", "devices", "constraints"))
+    partition = any(each.get("matchAttribute", "").startswith(_PARTITION_ATTRIBUTE) for each in constraints)
     reserved = [resources.reserved(spec) for spec in specs]
-    partitions = {name for each in reserved for name in each.partitions.values()}
+    partition |= any(name in asked for each in reserved for name in each.partitions.values())
     others = {name for each in reserved for name in (each.counter, each.nvswitches, each.audio)}
-    gpus = sum(count for name, count in asked.items() if name not in others) + classes.total()
-    return Demand(asked, classes, gpus, partition or not partitions.isdisjoint(asked))
+    gpus = sum(count for name, count in asked.items() if name not in others)
+    gpus += sum(each.get("count", 1) for each in exclusive)
+    return Demand(asked, classes, gpus, partition, whole_node, _allocated_on(claims, cluster))
 
 
-def why_no_pool(demand: Demand, judgement: Judgement) -> Explanation:
+def _allocated_on(claims: list[Object], cluster: Cluster) -> str | None:
+    """NVIDIA's driver names each pool of devices after its node, which serves once the slices have gone."""
+    nodes = {each["spec"]["pool"]["name"]: each["spec"].get("nodeName") for each in cluster.slices.values()}
+    results = (each for claim in claims for each in listed(claim, "status", "allocation", "devices", "results"))
+    return next((nodes.get(r["pool"]) or r["pool"] for r in results if r["driver"] == resources.DRA_DRIVER), None)
+
+
+def why_no_pool(demand: Demand, cluster: Cluster, judgement: Judgement) -> Explanation:
     """For a demand that no one pool meets."""
-    specs = _specs(judgement)
-    offered = {name for spec in specs for name in on_offer(spec)}
+    specs, classes = _specs(judgement), cluster.device_classes
+    offered = {name for spec in specs for name in on_offer(spec, classes)}
     for name in sorted(demand.names - offered):
+        if name in _STANDARD_CLASSES and (own := sorted(offered.intersection(map(resources.device_class, specs)))):
+            fix = f"ask for one of {listing(own)}, or set dra.standardDeviceClasses in one pool"
+            return Explanation("failed", "NotOffered", f"there is no DeviceClass {name}; {fix}")
         if owner := next((spec for spec in specs if name in _in_any_mode(spec)), None):
-            instead = f"ask for one of {listing(on_offer(owner))}" if on_offer(owner) else "turn a publisher on"
+            own = on_offer(owner, classes)
+            instead = f"ask for one of {listing(own)}" if own else "turn a publisher on"
             now = f"its mode is {roles.fabric_mode(owner)} and its publisher {roles.publisher(owner)}"
             return Explanation("failed", "NotOffered", f"pool {owner.name} does not offer {name}, as {now}; {instead}")
         sizes = sorted(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from gpu_fabric.controller.node_state import NodeState, Verdict
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.insight import scheduling
+from gpu_fabric.insight.fields import listed
 from gpu_fabric.insight.judgement import Judgement, pool_names
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import resources, roles
@@ -17,11 +19,12 @@ _BUS_ID = "resource.kubernetes.io/pciBusID"
 
 @dataclass(frozen=True)
 class Cluster:
-    """What is read: the controller's snapshot, and what tells who holds a GPU by DRA."""
+    """What is read: the controller's snapshot, and what tells who can ask for a GPU by DRA and who holds one."""
 
     snapshot: Snapshot
     claims: Mapping[str, Object] = field(default_factory=dict)
     slices: Mapping[str, Object] = field(default_factory=dict)
+    device_classes: Mapping[str, Object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -151,10 +154,19 @@ def _node(node: NodeState, verdict: Verdict, claimed: Mapping[str, str]) -> Node
         stale=bool(status) and (node.phase is None or not node.reachable),
         devices=devices,
         partitions=partitions,
-        offered=status.get("offered", {}),
+        offered=_offered(node),
         workloads=sorted({*status.get("workloads", ()), *holders.values()}),
         warnings=status.get("warnings", []),
     )
+
+
+def _offered(node: NodeState) -> dict[str, int]:
+    """The agent reports what has a plugin. The shared counter has none, and stands only in the Node."""
+    offered = dict(node.status.get("offered", {}))
+    counter = resources.resources(node.current.spec).counter if node.current else None
+    if offered and counter and (quantity := node.node["status"]["allocatable"].get(counter)):
+        offered[counter] = scheduling.count(quantity)
+    return offered
 
 
 def _holders_by_dra(claims: Iterable[Object], slices: Iterable[Object]) -> dict[str, dict[str, str]]:
@@ -162,14 +174,14 @@ def _holders_by_dra(claims: Iterable[Object], slices: Iterable[Object]) -> dict[
     located = {
         (each["spec"]["pool"]["name"], device["name"]): (each["spec"].get("nodeName", ""), bus_id["string"].lower())
         for each in slices
-        for device in each["spec"].get("devices") or ()
+        for device in listed(each, "spec", "devices")
         if "string" in (bus_id := device.get("attributes", {}).get(_BUS_ID, {}))
     }
     holders: dict[str, dict[str, str]] = defaultdict(dict)
     for claim in claims:
         status, namespace = claim.get("status", {}), claim["metadata"]["namespace"]
-        users = [f"{namespace}/{each['name']}" for each in status.get("reservedFor", ())]
-        for result in status.get("allocation", {}).get("devices", {}).get("results", ()):
+        users = [f"{namespace}/{each['name']}" for each in listed(status, "reservedFor")]
+        for result in listed(status, "allocation", "devices", "results"):
             place = located.get((result["pool"], result["device"]))
             if place and result["driver"] == resources.DRA_DRIVER and not result.get("adminAccess"):
                 holders[place[0]][place[1]] = ", ".join(users) or f"claim {namespace}/{claim['metadata']['name']}"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.insight.fields import listed
 from gpu_fabric.insight.overview import Cluster
 from gpu_fabric.insight.workloads import Workload
 from gpu_fabric.kube import kinds
@@ -18,6 +19,9 @@ from gpu_fabric.spec import names, resources
 _OURS = f"{names.PART_OF_LABEL}={names.PART_OF}"
 _FRAME_SECONDS = 0.3
 _LOST_SECONDS = 3.0  # a watch that has merely expired is back sooner
+_PROBE_SECONDS = 1.0
+_REFUSED_SECONDS = 15.0  # an API server that is starting refuses everyone for a moment
+_DEVICE_CLASS = kinds.Kind(kinds.RESOURCE_CLAIM.api_version, "DeviceClass", "deviceclasses")
 
 
 class NotInstalledError(Exception):
@@ -49,7 +53,7 @@ class Reader:
             return self._cluster(dict(zip(self._sources, threads.map(self._list, self._sources.values()), strict=True)))
 
     def watch(self) -> Iterator[Cluster | None]:
-        """The cluster now and after each change, and None whenever the API server is lost."""
+        """The cluster now and after each change, and None when the API server is lost. Raises a lasting refusal."""
         yield self.read()  # informers would retry a refusal for ever
         changed = threading.Event()
         informers = {
@@ -65,17 +69,24 @@ class Reader:
             for key, each in self._sources.items()
         }
         last_seen: float | None = time.monotonic()
+        refused_since: float | None = None
         try:
             while True:
                 time.sleep(_FRAME_SECONDS)  # a burst of changes shares one frame
                 if all(each.current for each in informers.values()):
-                    last_seen = time.monotonic()
+                    last_seen, refused_since = time.monotonic(), None
                     if changed.is_set():
                         changed.clear()
                         yield self._cluster({key: each.objects() for key, each in informers.items()})
                 elif last_seen is not None and time.monotonic() - last_seen > _LOST_SECONDS:
                     last_seen = None
                     yield None
+                elif last_seen is None:
+                    refusal = self._refusal([key for key, each in informers.items() if not each.current])
+                    refused_since = (refused_since or time.monotonic()) if refusal else None
+                    if refusal and refused_since and time.monotonic() - refused_since > _REFUSED_SECONDS:
+                        raise refusal
+                    time.sleep(_PROBE_SECONDS)
         finally:
             for informer in informers.values():
                 informer.stop()
@@ -95,6 +106,15 @@ class Reader:
             pods = self._api.items(kinds.POD, namespace, labelSelector=selector)
         pod = max(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
         return Workload(pod, machine, instance, self._warnings(pod) + self._warnings(instance), self._placed_pods)
+
+    def _refusal(self, broken: list[str]) -> ApiError | None:
+        """Informers keep their errors to themselves, so the first broken one's request is made again."""
+        for source in (self._sources[key] for key in broken[:1]):
+            try:
+                next(self._api.pages(source.kind, source.namespace, limit="1", **source.selectors))
+            except ApiError as error:
+                return error if error.code in (401, 403) else None
+        return None
 
     def _warnings(self, about: Object | None) -> list[Object]:
         if about is None:
@@ -123,7 +143,7 @@ class Reader:
         return objects
 
     def _cluster(self, objects: dict[str, Any]) -> Cluster:
-        claims, slices = objects.pop("claims"), objects.pop("slices")
+        claims, slices, classes = (objects.pop(key) for key in ("claims", "slices", "device_classes"))
         slices_by_node = defaultdict(list)
         for each in slices.values():
             slices_by_node[each["spec"].get("nodeName")].append(each)
@@ -132,7 +152,7 @@ class Reader:
             return self._api.items(kinds.POD, fieldSelector=f"spec.nodeName={node}")
 
         snapshot = Snapshot(time.time(), **objects, every_pod_on=every_pod_on, slices_of=slices_by_node.__getitem__)
-        return Cluster(snapshot, claims, slices)
+        return Cluster(snapshot, claims, slices, classes)
 
 
 def _sources(namespace: str) -> dict[str, _Source]:
@@ -153,6 +173,7 @@ def _sources(namespace: str) -> dict[str, _Source]:
         "gpu_clusters": _Source(kinds.GPU_CLUSTER, optional=True),
         "nvidia_drivers": _Source(kinds.NVIDIA_DRIVER, optional=True),
         "claims": _Source(kinds.RESOURCE_CLAIM, optional=True),
+        "device_classes": _Source(_DEVICE_CLASS, optional=True),
         "slices": _Source(
             kinds.RESOURCE_SLICE, True, selectors={"fieldSelector": f"spec.driver={resources.DRA_DRIVER}"}
         ),
@@ -162,7 +183,7 @@ def _sources(namespace: str) -> dict[str, _Source]:
 def _trim_node(node: Object) -> Object:
     """Without heartbeats, which would draw a frame, and the list of images, which is most of a Node."""
     status = node.get("status", {})
-    conditions = [{k: v for k, v in each.items() if k != "lastHeartbeatTime"} for each in status.get("conditions", ())]
+    conditions = [{k: v for k, v in each.items() if k != "lastHeartbeatTime"} for each in listed(status, "conditions")]
     boot = {"bootID": status.get("nodeInfo", {}).get("bootID", "")}
     kept = {"conditions": conditions, "allocatable": status.get("allocatable", {}), "nodeInfo": boot}
     return node | {"spec": node.get("spec", {}), "status": kept}

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable
 
+from gpu_fabric.insight.fields import listed
 from gpu_fabric.kube.api import Object
 
 # Kubernetes writes 1000 devices as 1k.
@@ -20,7 +21,7 @@ def count(quantity: str) -> int:
 def extended_requests(pod: Object) -> Counter[str]:
     """Init containers run one after another, each beside the sidecars that came before it."""
     lasting, peak = Counter[str](), Counter[str]()
-    for container in pod["spec"].get("initContainers", ()):
+    for container in listed(pod, "spec", "initContainers"):
         if container.get("restartPolicy") == "Always":
             lasting += _limits(container)
         else:
@@ -34,8 +35,8 @@ def _limits(container: Object) -> Counter[str]:
 
 
 def untolerated(node: Object, pod: Object) -> list[Object]:
-    tolerations = pod["spec"].get("tolerations", ())
-    repelling = (taint for taint in node["spec"].get("taints", ()) if taint["effect"] != "PreferNoSchedule")
+    tolerations = listed(pod, "spec", "tolerations")
+    repelling = (taint for taint in listed(node, "spec", "taints") if taint["effect"] != "PreferNoSchedule")
     return [taint for taint in repelling if not any(_tolerates(each, taint) for each in tolerations)]
 
 
@@ -53,14 +54,14 @@ def affinity_allows(node: Object, pod: Object) -> bool:
     labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
     return required is None or any(
         (term.get("matchExpressions") or term.get("matchFields"))
-        and _all_match(term.get("matchExpressions", ()), labels)
-        and _all_match(term.get("matchFields", ()), fields)
-        for term in required["nodeSelectorTerms"]
+        and _all_match(listed(term, "matchExpressions"), labels)
+        and _all_match(listed(term, "matchFields"), fields)
+        for term in listed(required, "nodeSelectorTerms")
     )
 
 
 def _all_match(requirements: Iterable[Object], labels: dict[str, str]) -> bool:
-    return all(_matches(each["operator"], labels.get(each["key"]), each.get("values", [])) for each in requirements)
+    return all(_matches(each["operator"], labels.get(each["key"]), listed(each, "values")) for each in requirements)
 
 
 def _matches(operator: str, value: str | None, values: list[str]) -> bool:

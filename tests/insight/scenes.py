@@ -35,7 +35,7 @@ class Scene(World):
         super().__init__(*nodes)
         self.controller_ready = self.manage_kubevirt = True
         self.allocatable = {GPU: 8}
-        self.held, self.claims, self.slices, self.kubevirts = {}, {}, {}, {}
+        self.held, self.claims, self.slices, self.kubevirts, self.device_classes = {}, {}, {}, {}, {}
 
     def cluster(self):
         objects = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(self.objects).items()}
@@ -49,13 +49,14 @@ class Scene(World):
             if status := gpu_node.get("status"):
                 offered = self.allocatable if status["phase"] == "Ready" else {}
                 objects["nodes"][name]["status"]["allocatable"] |= {key: str(n) for key, n in offered.items()}
+                offered = {key: n for key, n in offered.items() if not key.endswith("-slots")}  # it has no plugin
                 gpu_node["status"] = self._hardware(name) | {"offered": offered} | status
         published = objects.pop("slices")
         objects |= {
             "kubevirts": self.kubevirts,
             "slices_of": lambda node: [published[node]] if node in published else [],
         }
-        return Cluster(Snapshot(self.now, **objects), self.claims, self.slices)
+        return Cluster(Snapshot(self.now, **objects), self.claims, self.slices, self.device_classes)
 
     def overview(self):
         cluster = self.cluster()

@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import re
+import time
+import types
 from pathlib import Path
 
 import click
@@ -13,7 +15,9 @@ from gpu_fabric.cli import insight
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.insight import reading
 from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
-from gpu_fabric.kube import config
+from gpu_fabric.insight.workloads import Workload
+from gpu_fabric.kube import config, kinds
+from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import free_ports
 from tests.insight.scenes import GPU, SHARED, Scene, pod
 
@@ -66,7 +70,7 @@ def test_inert_text_is_printable_and_stays_so(text):
 
 def test_everything_that_the_controller_judges_by_is_read():
     watched = {each.name for each in dataclasses.fields(Snapshot) if each.default_factory is dict}
-    assert reading._sources("namespace").keys() - {"claims", "slices"} == watched
+    assert reading._sources("namespace").keys() - {"claims", "slices", "device_classes"} == watched
 
 
 def test_json_keeps_its_keys():
@@ -120,6 +124,62 @@ def test_wrong_usage_is_refused_before_any_request(arguments, monkeypatch):
     result = CliRunner().invoke(insight.explain, arguments, catch_exceptions=False)
     assert result.exit_code == 2
     assert len(result.stderr) < 500
+
+
+@pytest.mark.parametrize(
+    ("arguments", "heading"),
+    [(["a"], "pool a: "), (["a", "-n", "team"], "pod team/a: "), (["n1", "-n", "x"], "pod x/n1: ")],
+)
+def test_a_namespace_means_a_vm_or_pod_even_if_a_pool_or_node_has_that_name(arguments, heading, monkeypatch):
+    reader = types.SimpleNamespace(
+        read=Scene("n1").declare({}).settle().cluster,
+        virtual_machine=lambda name, namespace: None,
+        pod=lambda name, namespace: Workload(pod({GPU: 9})),
+    )
+    monkeypatch.setattr(insight, "Api", lambda *_, **__: types.SimpleNamespace(namespace="default"))
+    monkeypatch.setattr(insight, "Reader", lambda api: reader)
+    assert CliRunner().invoke(insight.explain, arguments, catch_exceptions=False).stdout.startswith(heading)
+
+
+class Expiring:
+    """An empty cluster that, once it is watched, answers everything with `code`."""
+
+    def __init__(self, code):
+        self.code, self.expired, self.probes = code, False, 0
+
+    def items(self, kind, **selectors):
+        return [{"metadata": {"name": "gpu-fabric"}}] if kind == kinds.NAMESPACE else []
+
+    def pages(self, kind, namespace="", **selectors):
+        self.probes += "limit" in selectors
+        if self.probes > 20:
+            raise KeyboardInterrupt
+        if self.expired:
+            raise ApiError(self.code, "turned away")
+        yield {"metadata": {"resourceVersion": "1"}, "items": []}
+
+    def watch(self, *_, **__):
+        self.expired = True
+        time.sleep(0.01)
+        raise ApiError(self.code, "turned away")
+
+
+@pytest.mark.parametrize(
+    ("code", "patience", "ending"),
+    [
+        (401, 0, (1, "Error: turned away; log in to the cluster again")),
+        (403, 0, (1, "Error: turned away; ask for the read-only role in docs/operations.md")),
+        (403, 600, (0, insight._LOST)),
+        (0, 0, (0, insight._LOST)),
+    ],
+)
+def test_a_watch_ends_on_a_lasting_refusal_and_on_nothing_else(code, patience, ending, monkeypatch):
+    for name in ("_FRAME_SECONDS", "_LOST_SECONDS", "_PROBE_SECONDS"):
+        monkeypatch.setattr(reading, name, 0.001)
+    monkeypatch.setattr(reading, "_REFUSED_SECONDS", patience)
+    monkeypatch.setattr(insight, "Api", lambda *_, **__: Expiring(code))
+    result = CliRunner().invoke(insight.status, ["--watch"], catch_exceptions=False)
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == ending
 
 
 def kubeconfig(server, **more):

@@ -4,7 +4,7 @@ import pytest
 
 from gpu_fabric.insight.presenting import status_text
 from gpu_fabric.spec.wanted import PoolStatus
-from tests.insight.scenes import Scene
+from tests.insight.scenes import GPU, SHARED, Scene
 
 
 def brief(found):
@@ -30,6 +30,13 @@ def test_status_agrees_with_the_controller_at_every_step_of_a_rollout(change):
         assert (seen.phase, seen.nodes, seen.warnings) == (recorded["phase"], recorded["nodes"], recorded["warnings"])
         phases.add(seen.phase)
     assert phases == {"Progressing", "Waiting"}
+
+
+def test_the_shared_counter_is_listed_with_what_is_offered():
+    scene = Scene("n1").declare(SHARED).settle()
+    scene.allocatable = {f"{GPU}-x4": 8, f"{GPU}-slots": 6}
+    assert scene.overview().nodes[0].offered == scene.allocatable
+    assert status_text(scene.overview(), devices=True).splitlines()[-1].split() == ["n1", f"{GPU}-slots", "6"]
 
 
 def test_a_pool_names_the_node_that_holds_up_the_queue():

@@ -187,6 +187,58 @@ def test_a_vm_is_followed_from_its_declaration_to_its_guest(scene):
     assert scene.explain(running, instance=instance).reason == "Terminating"
 
 
+LOOPING = {"printableStatus": "CrashLoopBackOff", "startFailure": {"consecutiveFailCount": 5}}
+
+
+def vm_parts(machine_status, instance_phase, pod_phase, going=None):
+    parts = {
+        "machine": {
+            "metadata": {"name": "vm", "uid": "1"},
+            "spec": {"runStrategy": "Always"},
+            "status": machine_status,
+        },
+        "instance": instance_phase and {"metadata": {"uid": "2"}, "spec": {}, "status": {"phase": instance_phase}},
+        "subject": pod_phase and pod({GPU: 1}, nodeName="n1", status={"phase": pod_phase}),
+    }
+    if going:
+        parts[going]["metadata"]["deletionTimestamp"] = "now"
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("parts", "told"),
+    [
+        (({}, "Failed", "Succeeded"), "failed VmFailed"),
+        (({}, "Failed", "Running"), "failed VmFailed"),
+        (({}, "Failed", None), "failed VmFailed"),
+        (({}, "Failed", "Failed"), "failed PodFailed"),
+        (({}, "Succeeded", "Succeeded"), "waiting VmStopped"),
+        (({}, "Succeeded", "Running"), "waiting VmStopped"),
+        ((LOOPING, None, None), "failed VmCrashLooping"),
+        ((LOOPING, "Failed", "Succeeded", "instance"), "failed VmCrashLooping"),
+        (({"startFailure": LOOPING["startFailure"]}, "Scheduled", "Running"), "progressing GuestStarting"),
+        (({"printableStatus": "Stopping"}, "Running", "Running", "instance"), "progressing Stopping"),
+        (({}, "Running", "Running", "subject"), "progressing Stopping"),
+        (({}, "Running", "Succeeded"), "progressing Stopping"),
+        (({}, "Running", "Running", "machine"), "progressing Terminating"),
+        (({}, "Running", "Running"), "ready Running"),
+    ],
+)
+def test_a_vm_is_judged_by_its_instance_before_its_pod(scene, parts, told):
+    found = scene.explain(**vm_parts(*parts))
+    assert f"{found.state} {found.reason}" == told
+
+
+@pytest.mark.parametrize("in_a_pool", [True, False])
+@pytest.mark.parametrize("going", ["machine", "instance", "subject"])
+def test_nothing_ends_by_itself_on_an_unreachable_node(going, in_a_pool):
+    scene = Scene("n1").declare({} if in_a_pool else {"nodeSelector": {"pool": "b"}}).settle()
+    scene.set_ready("n1", False)
+    parts = vm_parts({}, "Running", "Running", going)
+    for found in (scene.explain(**parts), scene.explain(parts["subject"])):
+        assert (found.state, found.reason, found.node) == ("waiting", "Unreachable", "n1")
+
+
 def test_init_containers_and_sidecars_count_as_the_scheduler_counts_them():
     def container(count, **more):
         return {"resources": {"limits": {GPU: str(count), "cpu": "100m"}}, **more}
