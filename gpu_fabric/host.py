@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
-__all__ = ["BlockedError", "Host", "HostError"]
+__all__ = ["LAB_FOLDER", "BlockedError", "Host", "HostError"]
 
+LAB_FOLDER = ".gpu-fabric-lab"  # a host root that has it is simulated
 _PROGRAM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _START_SECONDS = 120
 _WORKER = Path(__file__).with_name("_sysfs_worker.py")

@@ -1,7 +1,7 @@
 """The JSON Schema that gives editors completion and checks for cluster files and stack files."""
 
 from gpu_fabric.spec import ClusterSpec
-from gpu_fabric.spec.files import _STACK_KEYS
+from gpu_fabric.spec.files import STACK_KEYS
 from pulumi_gpu_fabric._component import PACKAGE
 from tools.keys import Key, Schema, keys_of, type_name
 
@@ -23,7 +23,7 @@ def render() -> Schema:
         "title": "gpu-fabric cluster file or stack file",
         "$comment": "Generated from gpu_fabric.spec by `make generated`.",
         "type": "object",
-        "if": {"anyOf": [{"required": [key]} for key in sorted(_STACK_KEYS)]},
+        "if": {"anyOf": [{"required": [key]} for key in sorted(STACK_KEYS)]},
         "then": _reference("Stack"),
         "else": _reference("Cluster"),
         "definitions": dict(sorted(definitions.items())),

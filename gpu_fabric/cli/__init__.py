@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import io
+import sys
 
 import click
 
@@ -54,4 +56,6 @@ def _root() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Latin-1 terminal has no line-drawing characters
     _root(prog_name="gpu-fabric")

@@ -3,15 +3,14 @@
 import gc
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
-from gpu_fabric.cli.host_options import host_root_option, json_option, open_host, resolve_state_dir, state_dir_option
-from gpu_fabric.host import HostError
-from gpu_fabric.pci import Binder, Notice, Report, Selection, normalize_address
+from gpu_fabric.cli.device_options import boot_display_option, device_option, notice_lines, nvswitches_option, selected
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.pci import Binder, Report
 
 __all__ = ["bind", "restore", "unbind"]
 
@@ -32,52 +31,13 @@ class _GoFlagsCommand(click.Command):
                 translated.append(option.opts[0])
             elif not option.is_flag:
                 translated += [option.opts[0], match[2]]
+            elif not match[2].strip():  # click reads it as false, so `--dry-run=$UNSET` would move devices
+                raise click.UsageError(f"{option.opts[0]}= has no value. Write true or false, or leave out the =.", ctx)
             elif click.BOOL.convert(match[2], option, ctx):
                 translated.append(option.opts[0])
             else:
                 translated += option.secondary_opts
         return super().parse_args(ctx, translated)
-
-
-def _addresses(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    try:
-        return tuple(map(normalize_address, values))
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-device_option = click.option(
-    "--device-id",
-    "-d",
-    "addresses",
-    multiple=True,
-    callback=_addresses,
-    metavar="ADDR",
-    help="A PCI address, as lspci or nvidia-smi prints it. May be repeated.",
-)
-boot_display_option = click.option(
-    "--allow-boot-display", is_flag=True, help="Take the boot display too, though the host's console goes dark."
-)
-
-
-def nvswitches_option(verb: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return click.option(
-        f"--{verb}-nvswitches/--no-{verb}-nvswitches",
-        "nvswitches",
-        envvar="BIND_NVSWITCHES",
-        show_envvar=True,
-        help="With every GPU, take every NVSwitch too.",
-    )
-
-
-def notice_lines(label: str, notices: Iterable[Notice]) -> list[str]:
-    """One line for each message, with all the addresses that it is about."""
-    addresses: dict[tuple[str, str], list[str]] = {}
-    for notice in notices:
-        addresses.setdefault((notice.reason, notice.message), []).extend(filter(None, [notice.address]))
-    return [
-        f"{label} {', '.join(about) or 'host'}: {reason}: {message}" for (reason, message), about in addresses.items()
-    ]
 
 
 def _command(name: str, action: Callable[..., Report], option: _Decorator, summary: str) -> click.Command:
@@ -112,15 +72,11 @@ def _command(name: str, action: Callable[..., Report], option: _Decorator, summa
         gc.freeze()  # or the way out scans every imported object, which takes longer than the checks
         if everything == bool(addresses):
             raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
-        try:
-            host = open_host(host_root)
-        except HostError as error:
-            raise click.ClickException(str(error)) from None
-        host.may_fork = True
-        # As in vfio-manage, BIND_NVSWITCHES in the environment must not widen a request for one device.
-        selection = Selection((), addresses, nvswitches and everything, allow_boot_display)
-        binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)
-        report = action(binder, selection, dry_run, **options)
+        selection = selected(addresses, nvswitches, allow_boot_display)
+        with working_on(host_root) as host:
+            host.may_fork = True
+            binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)
+            report = action(binder, selection, dry_run, **options)
         _show(report, dry_run, as_json)
         raise SystemExit(0 if report.ok else 1)
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpu_fabric.cli.host_options import host_root_option, open_host, resolve_state_dir, state_dir_option
-from gpu_fabric.host import HostError
+from gpu_fabric.cli.host_options import host_root_option, resolve_state_dir, state_dir_option, working_on
 from gpu_fabric.spec import names
 
 if TYPE_CHECKING:
@@ -72,13 +71,10 @@ def agent(
     from gpu_fabric.daemon import logs
 
     logs.configure(log_level, node=node)
-    try:
-        host = open_host(host_root)
+    with working_on(host_root) as host:
         host.boot_id()
         identity = Identity(node, f"{namespace}/{pod}", revision)
         loop = Agent(_connect(names.AGENT), host, resolve_state_dir(host, state_dir), identity)
-    except HostError as error:
-        raise click.ClickException(str(error)) from None
     _serve(listen, loop, loop.metrics.registry)
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import click
 
-from gpu_fabric.cli.host_options import host_root_option, json_option, open_host, resolve_state_dir, state_dir_option
+from gpu_fabric.cli.device_options import checked_addresses
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
 from gpu_fabric.fabric import Board, Driver, FabricError, ModuleMap, Partition
-from gpu_fabric.host import HostError
-from gpu_fabric.pci import Kind, holders, normalize_address, scan
+from gpu_fabric.host import Host
+from gpu_fabric.pci import Kind, holders, scan
 
 __all__ = ["fabric"]
 
@@ -19,8 +20,8 @@ _partition_argument = click.argument("partition", type=click.IntRange(0, 2**32 -
 
 
 class _Node:
-    def __init__(self, host_root: Path, state_dir: Path | None) -> None:
-        self.host = open_host(host_root)
+    def __init__(self, host: Host, state_dir: Path | None) -> None:
+        self.host = host
         self.inventory = scan(self.host)
         if not self.inventory.nvswitches:
             raise FabricError("This host has no NVSwitch, so it has no partitions. Run this on an HGX node, as root.")
@@ -38,8 +39,9 @@ class _Node:
 @contextlib.contextmanager
 def _node(host_root: Path, state_dir: Path | None) -> Iterator[_Node]:
     try:
-        yield _Node(host_root, state_dir)
-    except (FabricError, HostError) as error:
+        with working_on(host_root) as host:
+            yield _Node(host, state_dir)
+    except FabricError as error:
         raise click.ClickException(str(error)) from None
 
 
@@ -48,10 +50,7 @@ def _host_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _addresses(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    try:
-        addresses = [normalize_address(value) for value in values]
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+    addresses = list(checked_addresses(ctx, param, values))
     if len(set(addresses)) < len(addresses):
         raise click.BadParameter("an address is repeated. Give one virtual function for each GPU.")
     return addresses

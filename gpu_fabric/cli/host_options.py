@@ -1,14 +1,21 @@
 """The options that every command working on one host shares."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from gpu_fabric.host import Host
+from gpu_fabric.host import LAB_FOLDER, Host, HostError
 
-__all__ = ["host_root_option", "json_option", "open_host", "resolve_state_dir", "state_dir_option"]
+__all__ = ["host_root_option", "json_option", "resolve_state_dir", "state_dir_option", "working_on"]
 
-_LAB_MARKER = ".gpu-fabric-lab"
+
+def _state_dir(ctx: click.Context, param: click.Parameter, value: str | None) -> Path | None:
+    if value is not None and not value.strip():  # as a Path it would mean the working directory
+        raise click.BadParameter("it is empty. Name a directory, or leave the flag out.")
+    return None if value is None else Path(value)
+
 
 host_root_option = click.option(
     "--host-root",
@@ -22,16 +29,26 @@ host_root_option = click.option(
 )
 state_dir_option = click.option(
     "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False),
+    callback=_state_dir,
     metavar="DIR",
     help="Where the journal and module map are kept.  [default: var/lib/gpu-fabric under the host root]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-def open_host(root: Path) -> Host:
+@contextlib.contextmanager
+def working_on(root: Path) -> Iterator[Host]:
+    """The host under `root`. What it cannot do ends the command with the reason."""
+    try:
+        yield _open_host(root)
+    except HostError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _open_host(root: Path) -> Host:
     """The lab's simulated host if the tree is one of the lab's, else the real one."""
-    if (root / _LAB_MARKER).exists():
+    if (root / LAB_FOLDER).exists():
         from gpu_fabric.lab.hardware import SimulatedHost
 
         return SimulatedHost(root)

@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from gpu_fabric.cli.binding import boot_display_option, device_option, notice_lines, nvswitches_option
-from gpu_fabric.cli.host_options import host_root_option, json_option, open_host, resolve_state_dir, state_dir_option
-from gpu_fabric.host import HostError
-from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, Selection, diagnose, holders
+from gpu_fabric.cli.device_options import boot_display_option, device_option, notice_lines, nvswitches_option, selected
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, diagnose, holders
 
 __all__ = ["doctor", "inventory"]
 
@@ -34,11 +33,8 @@ _MODELS = {
 @json_option
 def inventory(host_root: Path, state_dir: Path | None, as_json: bool) -> None:
     """Show this host's GPUs and NVSwitches, with their groups and drivers."""
-    try:
-        host = open_host(host_root)
+    with working_on(host_root) as host:
         found = Binder(host, resolve_state_dir(host, state_dir)).scan()
-    except HostError as error:
-        raise click.ClickException(str(error)) from None
     held = holders(host, found, [address for card in found.cards for address in card.addresses])
     click.echo(json.dumps(_as_json(found, held), indent=2) if as_json else "\n".join(_tree(found, held)))
 
@@ -62,12 +58,9 @@ def doctor(
 
     Looks at every GPU, or at those given. Changes nothing. Exit status 1 means that something must be fixed.
     """
-    selection = Selection((), addresses, nvswitches and not addresses, allow_boot_display)
-    try:
-        host = open_host(host_root)
+    selection = selected(addresses, nvswitches, allow_boot_display)
+    with working_on(host_root) as host:
         diagnosis = diagnose(host, resolve_state_dir(host, state_dir), selection)
-    except HostError as error:
-        raise click.ClickException(str(error)) from None
     if as_json:
         document = {
             "ready": not diagnosis.refusals,

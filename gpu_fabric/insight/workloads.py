@@ -58,7 +58,7 @@ def _status(obj: Object | None) -> Object:
 
 def _unreachable(node: str | None, cluster: Cluster) -> Explanation | None:
     """For any node, in a pool or not. Only its kubelet can start a pod, or confirm that one has gone."""
-    if node not in cluster.snapshot.nodes:
+    if node is None or node not in cluster.snapshot.nodes:
         return None
     conditions = listed(cluster.snapshot.nodes[node], "status", "conditions")
     if any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):

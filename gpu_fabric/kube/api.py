@@ -21,7 +21,7 @@ _PAGE_SIZE = 500
 
 
 class ApiError(Exception):
-    """A request failed. `code` is the HTTP status, or 0 where there was no answer."""
+    """A request failed. `code` is the HTTP status, or 0 where no API server answered."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -84,7 +84,7 @@ class Api:
                         if event["type"] == "ERROR":
                             raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                         yield event["type"], event["object"]
-        except (httpx2.HTTPError, ValueError) as error:
+        except (httpx2.HTTPError, ValueError, KeyError, TypeError) as error:
             raise self._unreachable(error) from None
 
     def create(self, obj: Object, *, dry_run: bool = False) -> Object:
@@ -127,7 +127,13 @@ class Api:
         return self._json(method, path, params=params, content=json.dumps(body), headers={"Content-Type": media})
 
     def _json(self, method: str, path: str, **options: Any) -> Object:
-        answer: Object = self._request(method, path, **options).json()
+        try:
+            answer = self._request(method, path, **options).json()
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict) or "kind" not in answer:  # such as a proxy's login page
+            fix = "check `server` in the kubeconfig, and any proxy on the way"
+            raise ApiError(0, f"what answers at {self._http.base_url} is not a Kubernetes API server; {fix}")
         return answer
 
     def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:

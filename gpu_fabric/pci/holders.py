@@ -49,7 +49,9 @@ class Holder(NamedTuple):
         if self.pid is None:
             return "a process that is not visible from here"
         pod = self.pod or self.pod_uid
-        return f"{self.command} (pid {self.pid}{f', pod {pod}' if pod else ''})"
+        text = f"{self.command} (pid {self.pid}{f', pod {pod}' if pod else ''})"
+        # A tenant's process chooses its own name, and this reaches an administrator's terminal.
+        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def holders(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[Holder]:

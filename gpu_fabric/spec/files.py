@@ -18,7 +18,7 @@ __all__ = ["MAX_BYTES", "MAX_DEPTH", "MAX_VALUES", "decode_text", "load_cluster"
 MAX_BYTES = 256 * 1024
 
 _PROJECT = "gpu-fabric"
-_STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
+STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _SECRET_STAND_IN = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
 _JSON_ESCAPE = re.compile(r"(\\ud[89ab]..\\ud[c-f]..)|\\.", re.IGNORECASE)
@@ -90,9 +90,9 @@ def _cluster_arguments(document: Any) -> Any:
     if not isinstance(document, dict):
         raise _UnreadableError("the file does not hold a mapping; start it with `image: <the gpu-fabric image>`")
     by_folded_key = {fold(key): value for key, value in document.items()}
-    if _STACK_KEYS.isdisjoint(by_folded_key):
+    if STACK_KEYS.isdisjoint(by_folded_key):
         return document
-    if strays := [key for key in document if fold(key) not in _STACK_KEYS]:
+    if strays := [key for key in document if fold(key) not in STACK_KEYS]:
         raise SpecError(Problem((key,), "is outside `config`, where Pulumi ignores it; indent it") for key in strays)
     config = by_folded_key.get("config")
     if not isinstance(config, dict):

@@ -67,6 +67,38 @@ def test_flags_and_variables_of_vfio_manage(machine, command, arguments, variabl
     assert (result.exit_code, len(result.stdout.splitlines())) == (0, count)
 
 
+@pytest.mark.parametrize(
+    "argument", ["--dry-run=", "-dry-run= ", "--bind-nvswitches=", "--json=", "--state-dir=", "--host-root=", "-d="]
+)
+def test_an_unset_shell_variable_is_wrong_usage(machine, argument, tmp_path_factory, monkeypatch):
+    host, _ = machine("gh200")
+    monkeypatch.chdir(elsewhere := tmp_path_factory.mktemp("cwd"))
+    result = run(binding.bind, host, "--all", argument)
+    assert (result.exit_code, host.writes(), list(elsewhere.iterdir())) == (2, [], [])
+
+
+@pytest.mark.parametrize(("command", "more"), [(binding.bind, ["--dry-run"]), (inspection.doctor, [])])
+def test_a_typed_flag_that_has_no_effect_is_warned_of(machine, command, more):
+    host, _ = machine("hgx-h100")
+    typed = run(command, host, "-d", GPU, "--bind-nvswitches", *more)
+    inherited = run(command, host, "-d", GPU, *more, BIND_NVSWITCHES="true")
+    assert (typed.exit_code, typed.stdout) == (0, inherited.stdout)
+    assert ["NVSwitches" in each.stderr for each in (typed, inherited)] == [True, False]
+
+
+def test_a_holders_name_cannot_steer_the_terminal(machine):
+    host, _ = machine("hgx-h100")
+    host.hold([GPU], "a\x1b]0;\nb")
+    for output in (run(inspection.inventory, host).stdout, run(binding.bind, host, "-d", GPU).stderr):
+        assert r"a\x1b]0;\nb (pid 1001)" in output
+
+
+def test_inventory_on_a_latin_1_terminal(machine):
+    command = [sys.executable, "-m", "gpu_fabric", "inventory", "--host-root", machine("workstation")[0].root]
+    ended = subprocess.run(command, env={"PYTHONIOENCODING": "latin-1"}, capture_output=True)
+    assert (ended.returncode, ended.stderr, ended.stdout.count(b"10de:1e04")) == (0, b"", 2)
+
+
 def test_a_refusal_gives_status_1_and_the_rest_is_done(machine):
     host, _ = machine("hgx-h100")
     host.hold([GPU], "trainer")

@@ -13,14 +13,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from gpu_fabric.host import BlockedError, Host, HostError
+from gpu_fabric.host import LAB_FOLDER, BlockedError, Host, HostError
 from gpu_fabric.lab.hardware import programs, tree
 from gpu_fabric.lab.hardware.kernel import MODULES, Kernel, State, WouldBlockError
 from gpu_fabric.lab.hardware.machines import MACHINES, Device, Machine
 
 __all__ = ["Hold", "SimulatedHost", "Write"]
 
-_MARKER = ".gpu-fabric-lab"
 _LOADED_ON_DEMAND = ("nvidia", "nouveau", "pci_stub", "vfio_pci", "nvgrace_gpu_vfio_pci")
 
 
@@ -52,7 +51,7 @@ class SimulatedHost(Host):
     def __init__(self, root: Path | str) -> None:
         """Open a tree that `create` made."""
         super().__init__(root)
-        self._lab = self.root / _MARKER
+        self._lab = self.root / LAB_FOLDER
         try:
             layout = json.loads((self._lab / "machine.json").read_text())
         except (OSError, ValueError):
@@ -76,11 +75,11 @@ class SimulatedHost(Host):
                 raise HostError(f"The lab has no machine {machine!r}. Choose from {', '.join(MACHINES)}.")
             machine = MACHINES[machine]
         root = Path(root)
-        if not (root / _MARKER).exists() and any((root / name).exists() for name in ("sys", "proc", "dev")):
+        if not (root / LAB_FOLDER).exists() and any((root / name).exists() for name in ("sys", "proc", "dev")):
             raise HostError(f"{root} already holds a host's files. Give the simulated host an empty directory.")
-        tree.put(root / _MARKER / "machine.json", json.dumps(asdict(machine)))
-        tree.put(root / _MARKER / "state.json", json.dumps(vars(State(iommu, nvidia_driver, list(vfio_ids)))))
-        tree.put(root / _MARKER / "writes.jsonl")
+        tree.put(root / LAB_FOLDER / "machine.json", json.dumps(asdict(machine)))
+        tree.put(root / LAB_FOLDER / "state.json", json.dumps(vars(State(iommu, nvidia_driver, list(vfio_ids)))))
+        tree.put(root / LAB_FOLDER / "writes.jsonl")
         tree.install(root, [module for module in MODULES if nvidia_driver or module != "nvidia"])
         host = cls(root)
         host.reboot()

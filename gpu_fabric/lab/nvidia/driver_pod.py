@@ -10,9 +10,10 @@ import subprocess
 import sys
 
 from gpu_fabric.fabric import scripts
+from gpu_fabric.host import LAB_FOLDER
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.nvidia import container
-from gpu_fabric.lab.nvidia.state import FOLDER, put
+from gpu_fabric.lab.nvidia.state import put
 from gpu_fabric.lab.processes import PYTHON
 
 _PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh", "nvidia-persistenced", "nvidia-smi")
@@ -21,7 +22,7 @@ _STOP = {signal.SIGTERM, signal.SIGINT}
 
 
 def _run_pod(host: SimulatedHost) -> None:
-    folder = host.path(f"{FOLDER}/driver-image")
+    folder = host.path(f"{LAB_FOLDER}/driver-image")
     for name in _PROGRAMS:
         put(folder / name, f'#!/bin/sh\nexec {shlex.join(PYTHON)} -m {__package__}.driver_pod {name} "$@"\n')
         (folder / name).chmod(0o755)

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpu_fabric.host import LAB_FOLDER
+
 if TYPE_CHECKING:
     from gpu_fabric.lab.hardware.host import SimulatedHost
 
 DEFAULT_VERSION = "595.91.07"
-FOLDER = ".gpu-fabric-lab"
 
 
 @dataclass
@@ -41,7 +42,7 @@ class State:
 
 @contextlib.contextmanager
 def locked(host: "SimulatedHost") -> Iterator[State]:
-    path = host.path(f"{FOLDER}/nvidia.json")
+    path = host.path(f"{LAB_FOLDER}/nvidia.json")
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         before = path.read_text() if path.exists() else json.dumps(vars(State()))
