@@ -32,7 +32,7 @@ def _from_lock(wheels: list[dict[str, str]]) -> bytes:
     system = "macosx" if sys.platform == "darwin" else "manylinux"
     wheel = next(w for w in wheels if system in w["url"] and platform.machine() in w["url"])
     with urllib.request.urlopen(wheel["url"], timeout=120) as response:
-        return response.read()
+        return bytes(response.read())
 
 
 def _unpack(wheel: bytes, target: Path) -> None:

@@ -90,8 +90,10 @@ def outputs_of(component: type) -> dict[str, tuple[Any, str]]:
     for owner in component.__mro__:
         if owner.__module__.startswith(components.__name__):
             (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+            assert isinstance(definition, ast.ClassDef)
             for first, second in itertools.pairwise(definition.body):
                 if isinstance(first, ast.AnnAssign) and not (name := ast.unparse(first.target)).startswith("_"):
+                    assert isinstance(second, ast.Expr), f"{name} needs a docstring"
                     outputs[name] = (
                         get_args(inspect.get_annotations(owner)[name])[0],
                         one_line(ast.literal_eval(second.value)),

@@ -11,7 +11,7 @@ from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, St
 from pulumi_gpu_fabric._inputs import decides_what_exists
 from tools.keys import one_line, type_name
 
-_ROOTS = {
+_ROOTS: dict[type[Model], str] = {
     ClusterSpec: "GpuPassthroughClusterArgs",
     StandalonePool: "GpuPoolArgs",
     StandalonePolicy: "FabricManagerPolicyArgs",
