@@ -130,6 +130,13 @@ class Merger:
         return found if isinstance(found, type(empty)) else empty
 
 
+def respell_kind(document: dict[str, Any], kinds: Iterable[str]) -> None:
+    """In another letter case, a kind would miss its checks and be refused on the node."""
+    for kind in kinds:
+        if str(document.get("kind")).lower() == kind.lower():
+            document["kind"] = kind
+
+
 def is_deletion(value: object) -> bool:
     """Talos's way to remove what stands at this place."""
     return isinstance(value, dict) and value.get("$patch") == "delete"

@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from gpu_fabric.node_image import linux, mime, toml_text, yaml_text
-from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.merging import Merger, respell_kind
 from gpu_fabric.node_image.plain_data import to_data, value_at
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec.node_image_needs import Needs
@@ -30,6 +30,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         else:
             other_parts.append(part)
     theirs = _join(documents)
+    respell_kind(theirs, [_IDENTITY["kind"]])
     for key in sorted(theirs.keys() - {*_IDENTITY, "metadata", "spec"}):
         merger.refuse((key,), "is not part of a NodeConfig; start a script with #!, a cloud-config with #cloud-config")
     flags = _flags(needs, theirs, merger)

@@ -5,7 +5,7 @@ import urllib.parse
 from typing import Any
 
 from gpu_fabric.node_image import linux, yaml_text
-from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.merging import Merger, respell_kind
 from gpu_fabric.node_image.plain_data import to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec.node_image_needs import Needs
@@ -23,6 +23,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     objects = {"MachineConfigPool": _pool(needs, role), "MachineConfig": _machine_config(needs, role)}
     given: dict[str, list[Object]] = {kind: [] for kind in objects}
     for theirs in yaml_text.load(user_data, "write a MachineConfig or a MachineConfigPool"):
+        respell_kind(theirs, objects)
         kind = str(theirs.get("kind", "MachineConfig"))
         if kind not in objects:
             merger.refuse(("kind",), "cannot be merged; give a MachineConfig or a MachineConfigPool", kind)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpu_fabric.node_image import yaml_text
-from gpu_fabric.node_image.merging import Merger, is_deletion
+from gpu_fabric.node_image.merging import Merger, is_deletion, respell_kind
 from gpu_fabric.node_image.plain_data import to_data, value_at, without_empty
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.spec import roles
@@ -31,6 +31,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     given: dict[tuple[str, str], list[Document]] = {}
     schematics = []
     for theirs in yaml_text.load(user_data, "write a strategic merge patch, as a JSON patch cannot be merged"):
+        respell_kind(theirs, (*_KINDS_OF_1_14, "PCIDriverRebindConfig"))
         if "kind" not in theirs and theirs.keys() & {"customization", "overlay"}:
             path = ("customization", "extraKernelArgs")
             merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
@@ -130,6 +131,8 @@ def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
     kind, name = _identity(theirs)
     if not kind:
         _check_machine_section(needs, theirs, merger)
+    elif not (kind.isascii() and kind.isalnum()):
+        merger.refuse(("kind",), "is not a kind; use ASCII letters and digits only, as in KubeNodeConfig", kind)
     elif kind in _KINDS_OF_1_14 and not needs.image.is_at_least(1, 14):
         merger.refuse(("kind",), "exists from Talos 1.14 on; use `machine`, or raise nodeImage.version", kind)
     elif kind == "KubeNodeConfig":

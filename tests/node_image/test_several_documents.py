@@ -96,3 +96,23 @@ def test_talos_may_delete_anything_else():
     data = render(pool("talos-1.14"), theirs).data
     assert data[-1] == theirs[0]
     assert data[3]["labels"] == {"example.com/pool": "gpus", label: DELETE}
+
+
+@pytest.mark.parametrize("respell", [str.lower, str.upper])
+@pytest.mark.parametrize(
+    ("system", "kind", "rest"),
+    [
+        ("talos-1.14", "KubeNodeConfig", {"apiVersion": "v1alpha1", "labels": {"team": "ml"}}),
+        ("openshift", "MachineConfigPool", {"metadata": {"labels": {"team": "ml"}}}),
+        ("al2023", "NodeConfig", {"spec": {"cluster": {"name": "ml"}}}),
+    ],
+)
+def test_a_kind_in_another_letter_case_is_the_same_kind(system, kind, rest, respell):
+    clean = render(pool(system), {"kind": kind, **rest}).text
+    assert ": ml\n" in clean
+    assert render(pool(system), {"kind": respell(kind), **rest}).text == clean
+
+
+@pytest.mark.parametrize("kind", ["KubeNodeConfig.", "Kube NodeConfig", "\uff2bubeNodeConfig"])
+def test_a_talos_kind_that_cannot_exist_is_refused(kind):
+    assert "is not a kind; use ASCII letters and digits" in refusal(pool("talos-1.14"), {"kind": kind})
