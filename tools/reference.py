@@ -7,7 +7,7 @@ from typing import Any, get_origin
 
 import click
 
-from gpu_fabric import cli
+from gpu_fabric.cli.commands import root
 from gpu_fabric.spec import files
 from gpu_fabric.spec.vm import KataPodSpec
 from gpu_fabric.spec.vm_pool import PoolOutput
@@ -43,7 +43,7 @@ _TYPE_NAMES = {"string": "text", "integer": "integer", "boolean": "boolean"}
 
 
 def render() -> str:
-    parts = (_keys(), _outputs(), _children(), ["## Commands", *_command(cli._root, "gpu-fabric")])
+    parts = (_keys(), _outputs(), _children(), ["## Commands", *_command(root, "gpu-fabric")])
     return "\n\n".join([_INTRODUCTION.rstrip(), *(block for part in parts for block in part)]) + "\n"
 
 

@@ -1,61 +1,23 @@
 """The `gpu-fabric` command."""
 
 import gc
-import importlib
 import io
 import sys
 
-import click
-
-from gpu_fabric import __version__
-
 __all__ = ["main"]
-
-# Loaded on demand, so that `bind` does not pay for importing pydantic or a Kubernetes client.
-_MODULE_BY_COMMAND = {
-    "agent": "daemons",
-    "bind": "binding",
-    "controller": "daemons",
-    "demo": "lab",
-    "doctor": "inspection",
-    "explain": "insight",
-    "fabric": "fabric",
-    "inventory": "inspection",
-    "lab": "lab",
-    "node-image": "node_image",
-    "render": "render",
-    "restore": "binding",
-    "status": "insight",
-    "unbind": "binding",
-}
-
-
-class _LazyGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_MODULE_BY_COMMAND)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULE_BY_COMMAND:
-            return None
-        gc.disable()  # importing makes many objects and no garbage
-        try:
-            module = importlib.import_module(f"gpu_fabric.cli.{_MODULE_BY_COMMAND[cmd_name]}")
-        finally:
-            gc.enable()
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
-        return command
-
-
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__, prog_name="gpu-fabric")
-def _root() -> None:
-    """Turn the NVIDIA nodes of a Kubernetes cluster into hosts for GPU virtual machines.
-
-    Exit status: 0 all done, 1 something refused or failed, 2 wrong usage.
-    """
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a Latin-1 terminal has no line-drawing characters
-    _root(prog_name="gpu-fabric")
+    if sys.argv[1:2] in (["bind"], ["restore"], ["unbind"]):
+        gc.disable()  # importing makes many objects and no garbage
+        from gpu_fabric.cli import moving, shortcut
+
+        gc.freeze()  # or the way out scans every imported object, which takes longer than the checks
+        gc.enable()
+        if request := shortcut.read(sys.argv[1], sys.argv[2:]):
+            raise SystemExit(moving.carry_out(request))
+    from gpu_fabric.cli.commands import root
+
+    root(prog_name="gpu-fabric")

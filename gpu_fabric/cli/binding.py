@@ -1,16 +1,14 @@
-"""`bind`, `restore` and `unbind`."""
+"""The command lines of `bind`, `restore` and `unbind`. A new flag belongs in `shortcut` too."""
 
-import gc
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from gpu_fabric.cli.device_options import boot_display_option, device_option, notice_lines, nvswitches_option, selected
-from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
-from gpu_fabric.pci import Binder, Report
+from gpu_fabric.cli import moving
+from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
+from gpu_fabric.cli.host_options import host_root_option, json_option, state_dir_option
 
 __all__ = ["bind", "restore", "unbind"]
 
@@ -40,7 +38,7 @@ class _GoFlagsCommand(click.Command):
         return super().parse_args(ctx, translated)
 
 
-def _command(name: str, action: Callable[..., Report], option: _Decorator, summary: str) -> click.Command:
+def _command(name: str, option: _Decorator, summary: str) -> click.Command:
     @click.command(name, cls=_GoFlagsCommand, help=summary)
     @click.option("--all", "-a", "everything", is_flag=True, help="Every NVIDIA GPU.")
     @device_option
@@ -48,8 +46,8 @@ def _command(name: str, action: Callable[..., Report], option: _Decorator, summa
     @click.option("--dry-run", is_flag=True, help="Only read, and say what would happen.")
     @click.option(
         "--timeout",
-        type=click.IntRange(1, 3600),
-        default=30,
+        type=click.IntRange(1, moving.MAX_TIMEOUT),
+        default=moving.DEFAULT_TIMEOUT,
         show_default=True,
         metavar="SECONDS",
         help="How long a driver may take over one function, and how long to wait for another run.",
@@ -67,39 +65,19 @@ def _command(name: str, action: Callable[..., Report], option: _Decorator, summa
         state_dir: Path | None,
         as_json: bool,
         allow_boot_display: bool = False,
-        **options: bool,
+        to_host: bool = False,
     ) -> None:
-        gc.freeze()  # or the way out scans every imported object, which takes longer than the checks
         if everything == bool(addresses):
             raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
         selection = selected(addresses, nvswitches, allow_boot_display)
-        with working_on(host_root) as host:
-            host.may_fork = True
-            binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)
-            report = action(binder, selection, dry_run, **options)
-        _show(report, dry_run, as_json)
-        raise SystemExit(0 if report.ok else 1)
+        request = moving.Request(name, selection, host_root, state_dir, timeout, dry_run, as_json, to_host)
+        raise SystemExit(moving.carry_out(request))
 
     return option(command)
 
 
-def _show(report: Report, dry_run: bool, as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps(report.to_json(), indent=2))
-    else:
-        for move in report.moves:
-            click.echo(f"{move.address}  {move.from_driver or '(none)'} -> {move.to_driver or '(none)'}")
-    for line in (*notice_lines("warning", report.warnings), *notice_lines("refused", report.refusals)):
-        click.echo(line, err=True)
-    if dry_run:
-        click.echo("Dry run: nothing was changed.", err=True)
-    elif report.ok and not report.moves:
-        click.echo("Nothing to move.", err=True)
-
-
 bind = _command(
     "bind",
-    Binder.bind,
     boot_display_option,
     """Move whole cards to vfio.
 
@@ -108,7 +86,6 @@ bind = _command(
 )
 restore = _command(
     "restore",
-    Binder.restore,
     click.option("--to-host", is_flag=True, help="Give even a GPU that began on vfio to its host driver."),
     """Give cards back the drivers they had.
 
@@ -117,7 +94,6 @@ restore = _command(
 )
 unbind = _command(
     "unbind",
-    Binder.unbind,
     boot_display_option,
     """Take functions off their drivers.
 

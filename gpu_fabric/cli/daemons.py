@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpu_fabric.cli.host_options import host_root_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.cli.host_options import host_root_option, state_dir_option, working_on
+from gpu_fabric.cli.hosts import resolve_state_dir
 from gpu_fabric.spec import names
 
 if TYPE_CHECKING:

@@ -1,14 +1,14 @@
-"""How the host commands choose devices, and word what they notice about them."""
+"""How the host commands choose devices."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from gpu_fabric.pci import Notice, Selection, normalize_address
+from gpu_fabric.pci import Selection, normalize_address
 
-__all__ = ["boot_display_option", "checked_addresses", "device_option", "notice_lines", "nvswitches_option", "selected"]
+__all__ = ["boot_display_option", "checked_addresses", "device_option", "nvswitches_option", "selected"]
 
 
 def checked_addresses(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -48,13 +48,3 @@ def selected(addresses: tuple[str, ...], nvswitches: bool, allow_boot_display: b
     if addresses and nvswitches and typed:
         click.echo("warning: with --device-id, only the NVSwitches that it names count. Name each one.", err=True)
     return Selection((), addresses, nvswitches and not addresses, allow_boot_display)
-
-
-def notice_lines(label: str, notices: Iterable[Notice]) -> list[str]:
-    """One line for each message, with all the addresses that it is about."""
-    addresses: dict[tuple[str, str], list[str]] = {}
-    for notice in notices:
-        addresses.setdefault((notice.reason, notice.message), []).extend(filter(None, [notice.address]))
-    return [
-        f"{label} {', '.join(about) or 'host'}: {reason}: {message}" for (reason, message), about in addresses.items()
-    ]

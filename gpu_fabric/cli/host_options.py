@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from gpu_fabric.host import LAB_FOLDER, Host, HostError
+from gpu_fabric.cli.hosts import open_host
+from gpu_fabric.host import Host, HostError
 
-__all__ = ["host_root_option", "json_option", "resolve_state_dir", "state_dir_option", "working_on"]
+__all__ = ["host_root_option", "json_option", "state_dir_option", "working_on"]
 
 
 def _state_dir(ctx: click.Context, param: click.Parameter, value: str | None) -> Path | None:
@@ -41,20 +42,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 def working_on(root: Path) -> Iterator[Host]:
     """The host under `root`. What it cannot do ends the command with the reason."""
     try:
-        yield _open_host(root)
+        yield open_host(root)
     except HostError as error:
         raise click.ClickException(str(error)) from None
-
-
-def _open_host(root: Path) -> Host:
-    """The lab's simulated host if the tree is one of the lab's, else the real one."""
-    if (root / LAB_FOLDER).exists():
-        from gpu_fabric.lab.hardware import SimulatedHost
-
-        return SimulatedHost(root)
-    return Host(root)
-
-
-def resolve_state_dir(host: Host, state_dir: Path | None) -> Path:
-    """The value of `--state-dir`, or its default."""
-    return state_dir or host.path("var/lib/gpu-fabric")

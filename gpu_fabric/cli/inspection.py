@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from gpu_fabric.cli.device_options import boot_display_option, device_option, notice_lines, nvswitches_option, selected
-from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
+from gpu_fabric.cli.host_options import host_root_option, json_option, state_dir_option, working_on
+from gpu_fabric.cli.hosts import notice_lines, resolve_state_dir
 from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, diagnose, holders
 
 __all__ = ["doctor", "inventory"]

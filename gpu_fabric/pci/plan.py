@@ -1,7 +1,6 @@
 """What each function should end on. Planning only reads."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from gpu_fabric.host import Host
@@ -20,14 +19,13 @@ class Purpose(Enum):
     UNDO = auto()
 
 
-@dataclass
 class Job:
     """Functions that move together or not at all."""
 
-    purpose: Purpose
-    functions: tuple[Function, ...]
-    drivers: dict[str, str | None]  # by address; a module's name until that module is loaded
-    persistent: list[str] = field(default_factory=list)  # GPUs that the persistence daemon must let go of
+    def __init__(self, purpose: Purpose, functions: tuple[Function, ...], drivers: dict[str, str | None]) -> None:
+        self.purpose, self.functions = purpose, functions
+        self.drivers = drivers  # by address; a module's name until that module is loaded
+        self.persistent: list[str] = []  # GPUs that the persistence daemon must let go of
 
     @property
     def moving(self) -> list[Function]:

@@ -1,8 +1,7 @@
 """Which cards a user means."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpu_fabric.pci.address import normalize_address, normalize_id
 from gpu_fabric.pci.inventory import Card, Function, Inventory, Kind
@@ -11,21 +10,31 @@ from gpu_fabric.pci.report import Notice, Reason
 __all__ = ["Selected", "Selection", "select"]
 
 
-@dataclass(frozen=True)
-class Selection:
+class _SelectionFields(NamedTuple):
+    ids: tuple[str, ...]
+    addresses: tuple[str, ...]
+    nvswitches: bool
+    allow_boot_display: bool
+
+
+class Selection(_SelectionFields):
     """The cards with a function that has one of `ids` or `addresses`; with neither, every NVIDIA GPU.
 
     `nvswitches` adds the host's NVSwitches, if it has any. Raises ValueError for a malformed ID or address.
     """
 
-    ids: Sequence[str] = ()
-    addresses: Sequence[str] = ()
-    nvswitches: bool = False
-    allow_boot_display: bool = False
+    __slots__ = ()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", tuple(dict.fromkeys(map(normalize_id, self.ids))))
-        object.__setattr__(self, "addresses", tuple(dict.fromkeys(map(normalize_address, self.addresses))))
+    def __new__(
+        cls,
+        ids: Sequence[str] = (),
+        addresses: Sequence[str] = (),
+        nvswitches: bool = False,
+        allow_boot_display: bool = False,
+    ) -> Self:
+        ids = tuple(dict.fromkeys(map(normalize_id, ids)))
+        addresses = tuple(dict.fromkeys(map(normalize_address, addresses)))
+        return super().__new__(cls, ids, addresses, nvswitches, allow_boot_display)
 
 
 class Selected(NamedTuple):

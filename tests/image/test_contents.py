@@ -27,13 +27,13 @@ for module in pkgutil.walk_packages(gpu_fabric.__path__, "gpu_fabric."):
 """
 _HELP_OF_EVERY_COMMAND = """
 import click
-from gpu_fabric.cli import _root
+from gpu_fabric.cli.commands import root
 def show(command, parent, name):
     context = click.Context(command, parent, name)
     print(command.get_help(context))
     for child in command.list_commands(context) if isinstance(command, click.Group) else ():
         show(command.get_command(context, child), context, child)
-show(_root, None, "gpu-fabric")
+show(root, None, "gpu-fabric")
 """
 
 

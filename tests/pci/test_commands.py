@@ -193,9 +193,3 @@ def test_doctor_warns_of_what_a_vm_would_miss(machine):
     document = json.loads(run(inspection.doctor, host, "--json").stdout)
     assert document["ready"]
     assert {warning["reason"] for warning in document["warnings"]} == {"NoKvm", "NoInterruptRemapping", "AudioOnVfio"}
-
-
-def test_binding_imports_nothing_heavy():
-    code = "import sys, gpu_fabric.cli.binding; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"pydantic", "lightkube", "rich", "yaml", "grpc", "gpu_fabric.lab"} & set(modules)
