@@ -1,6 +1,5 @@
 """The HGX stack that the benchmarks deploy, as a Pulumi project beside a control plane."""
 
-import logging
 import resource
 import time
 
@@ -15,7 +14,6 @@ def prepare_process():
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     pulumi_cli.install()
-    logging.disable(logging.WARNING)  # every agent would report the end of its server
 
 
 def seconds(action):
