@@ -107,7 +107,8 @@ def _build() -> None:
     work = programs.cache_dir() / "provider-build"
     shutil.copytree(Path(__file__).with_name("provider_source"), work / "source", dirs_exist_ok=True)
     caches = {"GOCACHE": str(work / "objects"), "GOMODCACHE": str(work / "modules")}
-    environment = caches | os.environ | {"CGO_ENABLED": "0", "GOFLAGS": "-modcacherw -trimpath -buildvcs=false"}
+    flags = "-modcacherw -trimpath -buildvcs=false -gcflags=all=-dwarf=false"  # the linker would drop it anyway
+    environment = caches | os.environ | {"CGO_ENABLED": "0", "GOFLAGS": flags}
     go = _go()
     targets = {PLUGIN: ".", YAML_HOST: f"github.com/pulumi/pulumi-yaml/cmd/{YAML_HOST}"}
     with Processes() as processes:
