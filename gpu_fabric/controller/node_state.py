@@ -53,7 +53,7 @@ class NodeState:
         self.status: Object = self.gpu_node.get("status", {}) if self.gpu_node else {}
         self.intent: str = self.gpu_node["spec"]["intent"] if self.gpu_node else ""
         self.pool_name: str = self.gpu_node["spec"]["pool"]["name"] if self.gpu_node else ""
-        self._ready: Object = next((c for c in self.node["status"].get("conditions", ()) if c["type"] == "Ready"), {})
+        self._ready = ready_condition(self.node)
 
     @property
     def target(self) -> Footprint | None:
@@ -150,9 +150,13 @@ def pod_names(pods: list[Object]) -> list[str]:
     return [pod["metadata"]["name"] for pod in pods]
 
 
+def ready_condition(obj: Object) -> Object:
+    """A node's or a pod's, and empty if it has none."""
+    return next((each for each in obj.get("status", {}).get("conditions") or () if each["type"] == "Ready"), {})
+
+
 def is_ready(pod: Object) -> bool:
-    conditions = pod.get("status", {}).get("conditions", ())
-    return not is_deleting(pod) and any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
+    return not is_deleting(pod) and ready_condition(pod).get("status") == "True"
 
 
 def advice_for(pod: Object) -> str:

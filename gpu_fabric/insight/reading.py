@@ -21,7 +21,6 @@ _FRAME_SECONDS = 0.3
 _LOST_SECONDS = 3.0  # a watch that has merely expired is back sooner
 _PROBE_SECONDS = 1.0
 _REFUSED_SECONDS = 15.0  # an API server that is starting refuses everyone for a moment
-_DEVICE_CLASS = kinds.Kind(kinds.RESOURCE_CLAIM.api_version, "DeviceClass", "deviceclasses")
 
 
 class NotInstalledError(Exception):
@@ -173,7 +172,7 @@ def _sources(namespace: str) -> dict[str, _Source]:
         "gpu_clusters": _Source(kinds.GPU_CLUSTER, optional=True),
         "nvidia_drivers": _Source(kinds.NVIDIA_DRIVER, optional=True),
         "claims": _Source(kinds.RESOURCE_CLAIM, optional=True),
-        "device_classes": _Source(_DEVICE_CLASS, optional=True),
+        "device_classes": _Source(kinds.DEVICE_CLASS, optional=True),
         "slices": _Source(
             kinds.RESOURCE_SLICE, True, selectors={"fieldSelector": f"spec.driver={resources.DRA_DRIVER}"}
         ),

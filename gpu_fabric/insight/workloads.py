@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from gpu_fabric.controller.node_state import ready_condition
 from gpu_fabric.controller.snapshot import is_deleting
 from gpu_fabric.insight.demand import claim_names, demand_of
 from gpu_fabric.insight.explanation import Explanation, explain_node
@@ -60,8 +61,7 @@ def _unreachable(node: str | None, cluster: Cluster) -> Explanation | None:
     """For any node, in a pool or not. Only its kubelet can start a pod, or confirm that one has gone."""
     if node is None or node not in cluster.snapshot.nodes:
         return None
-    conditions = listed(cluster.snapshot.nodes[node], "status", "conditions")
-    if any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):
+    if ready_condition(cluster.snapshot.nodes[node]).get("status") == "True":
         return None
     message = f"it is on node {node}, which is not Ready; mend that, or delete it from the cluster"
     return Explanation("waiting", "Unreachable", message, node)
@@ -105,7 +105,7 @@ def _pod_failure(pod: Object) -> Explanation | None:
 
 
 def _explain_pod(pod: Object, workload: Workload, cluster: Cluster, judgement: Judgement) -> Explanation:
-    status, node = pod.get("status", {}), pod["spec"].get("nodeName")
+    status, node = _status(pod), pod["spec"].get("nodeName")
     if status.get("phase") == "Succeeded":
         return Explanation("ready", "Completed", "it has ended, and holds no GPUs", node)
     if failure := _pod_failure(pod):
@@ -124,7 +124,7 @@ def _explain_pod(pod: Object, workload: Workload, cluster: Cluster, judgement: J
 
 
 def _on_its_node(pod: Object, node: str, workload: Workload, cluster: Cluster, judgement: Judgement) -> Explanation:
-    status, member = pod.get("status", {}), judgement.members.get(node)
+    status, member = _status(pod), judgement.members.get(node)
     containers = (*listed(status, "initContainerStatuses"), *listed(status, "containerStatuses"))
     waits = {each["name"]: each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})}
     stuck = next((name for name, wait in waits.items() if wait.get("reason") not in _MERELY_STARTING), None)
@@ -150,7 +150,7 @@ def _on_its_node(pod: Object, node: str, workload: Workload, cluster: Cluster, j
 
 def _without_pod(workload: Workload, cluster: Cluster) -> Explanation:
     machine, instance = workload.machine or {}, workload.instance
-    shown = machine.get("status", {}).get("printableStatus")
+    shown = _status(machine).get("printableStatus")
     said = _kubevirt_says(workload)
     wanted = machine.get("spec", {})
     off = wanted.get("running") is False or wanted.get("runStrategy") in ("Halted", "Manual")

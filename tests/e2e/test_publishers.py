@@ -18,7 +18,6 @@ from tests.publishers.witness import Witness, publishers, slices
 
 pytestmark = pytest.mark.lab
 
-DEVICE_CLASS = kinds.Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
 OWN_DRIVER = """
     import pulumi
     from pulumi_gpu_fabric import DraDriver
@@ -114,7 +113,7 @@ def test_pools_go_to_dra_and_back_and_never_have_two_publishers(lab, cluster):
     assert vms.history == [{"ours"}, {"dra"}, {"ours"}]
     assert jobs.history == [{"nvidia"}, {"dra"}, {"nvidia"}]
     assert (gpu_drivers(board), board.host.unplug_requests(), nvidia.disturbed()) == ({"vfio-pci"}, [], [])
-    assert lab.api.items(DEVICE_CLASS) == []
+    assert lab.api.items(kinds.DEVICE_CLASS) == []
 
 
 def test_a_dra_driver_from_another_stack_follows_its_pool(lab, stacks, cluster):
