@@ -102,7 +102,11 @@ def create(
 def read(parent: pulumi.Resource, name: str, kind: str, id_: pulumi.Input[str], *, secret: bool = False) -> KubeObject:
     """One of our objects as it is now. A resource's own outputs come from state, and are stale in a later update."""
     opts = pulumi.ResourceOptions(
-        parent=parent, id=id_, additional_secret_outputs=["spec", "status"] if secret else None
+        parent=parent,
+        id=id_,
+        # The SDK drops what a read's id depends on, so whatever used the read could outlive the object.
+        depends_on=pulumi.Output.from_input(id_).apply(lambda _: []),
+        additional_secret_outputs=["spec", "status"] if secret else None,
     )
     return KubeObject(name, names.API_VERSION, kind, dict.fromkeys(("metadata", "spec", "status")), opts)
 
