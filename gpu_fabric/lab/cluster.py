@@ -10,6 +10,7 @@ from gpu_fabric.kube.api import Object
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.lab.control_plane import ControlPlane, running_control_plane
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.lab.kubevirt import running_kubevirt
 from gpu_fabric.lab.node import LabNode
 from gpu_fabric.lab.pod import Pod
 from gpu_fabric.spec import names
@@ -141,10 +142,11 @@ class Lab:
 
 
 @contextlib.contextmanager
-def running_lab(api_flags: Sequence[str] = ()) -> Iterator[Lab]:
-    with running_control_plane(api_flags=api_flags) as plane:
-        lab = Lab(plane)
-        try:
-            yield lab
-        finally:
-            lab.close()
+def running_lab(api_flags: Sequence[str] = (), *, kubevirt: bool = False) -> Iterator[Lab]:
+    """With `kubevirt`, a simulated KubeVirt gives each VirtualMachine its instance and launcher pod."""
+    with (
+        running_control_plane(api_flags=api_flags) as plane,
+        contextlib.closing(Lab(plane)) as lab,
+        running_kubevirt(plane.api) if kubevirt else contextlib.nullcontext(),
+    ):
+        yield lab

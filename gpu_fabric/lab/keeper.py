@@ -55,7 +55,7 @@ def select_stack(environment: Mapping[str, str]) -> bool:
 
 def _keep(nodes: str, *held: str) -> None:
     requests = [NodeRequest(*node) for node in json.loads(nodes)]
-    with background.kept(*held) as stay, running_lab() as lab:
+    with background.kept(*held) as stay, running_lab(kubevirt=True) as lab:
         for node in requests:
             lab.add_node(node.name, node.machine, {POOL_LABEL: node.pool})
         pulumi_cli.link_programs(lab.folder)

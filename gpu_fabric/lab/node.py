@@ -10,7 +10,7 @@ from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
 
-_RESOURCES = {"cpu": "224", "memory": "2Ti", "pods": "250"}
+_RESOURCES = {"cpu": "224", "memory": "2Ti", "ephemeral-storage": "2Ti", "pods": "250"}
 _RETRY_SECONDS = 0.5
 
 
@@ -38,7 +38,9 @@ class LabNode:
         return self._host is not None
 
     def register(self, labels: Mapping[str, str], taints: Sequence[Object]) -> None:
-        labels = {"kubernetes.io/os": "linux", "kubernetes.io/hostname": self.name, **labels}
+        architecture = "arm64" if self._host and self._host.layout.cpu == "grace" else "amd64"
+        own = {"kubernetes.io/os": "linux", "kubernetes.io/arch": architecture, "kubernetes.io/hostname": self.name}
+        labels = {**own, **labels}
         status = {"capacity": _RESOURCES, "allocatable": _RESOURCES} | self._readiness("True")
         self._api.create(
             {"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name, "labels": labels}, "status": status}

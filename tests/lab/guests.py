@@ -1,0 +1,31 @@
+"""Our VMs, as a tenant's program declares them."""
+
+from gpu_fabric.manifests.vm import virtual_machine_objects
+from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.spec import PoolSpec
+from gpu_fabric.spec.vm import VirtualMachineSpec
+
+SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
+DRA = SHARED | {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
+
+
+def machine(pool_keys=None, name="vm", **keys):
+    """On a pool named hgx."""
+    pool = PoolSpec.parse({"name": "hgx", "nodeSelector": {"example.com/pool": "hgx"}, **(pool_keys or {})})
+    spec = VirtualMachineSpec.parse({"pool": pool_output(pool), "image": "disk:1", "namespace": "default", **keys})
+    return virtual_machine_objects(spec, name)["virtual-machine"]
+
+
+def instance(*arguments, **keys):
+    template = machine(*arguments, **keys)["spec"]["template"]
+    metadata = template["metadata"] | {"name": "vm", "namespace": "default", "uid": "1234"}
+    return template | {"kind": "VirtualMachineInstance", "metadata": metadata}
+
+
+def gates(*on, off=()):
+    return {"developerConfiguration": {"featureGates": list(on), "disabledFeatureGates": list(off)}}
+
+
+def permitting(*names, selector="10DE:FFFF"):
+    entries = [{"resourceName": name, "pciVendorSelector": selector} for name in names]
+    return {"permittedHostDevices": {"pciHostDevices": entries}}
