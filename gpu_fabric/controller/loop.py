@@ -14,6 +14,7 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.election import Election
 from gpu_fabric.kube.informer import Informer
+from gpu_fabric.manifests.common import settings_of
 from gpu_fabric.spec import names, resources
 from gpu_fabric.spec.wanted import SETTLED
 
@@ -227,4 +228,5 @@ def _trim_slice(resource_slice: Object) -> Object:
 
 def _trim_pod(pod: Object) -> Object:
     status = _only(pod.get("status", {}), "conditions", "containerStatuses", "initContainerStatuses")
-    return pod | {"spec": _only(pod["spec"], "nodeName", "affinity"), "status": status}
+    spec = _only(pod["spec"], "nodeName", "affinity") | {"containers": [{"env": settings_of(pod)}]}
+    return pod | {"spec": spec, "status": status}

@@ -10,7 +10,7 @@ from gpu_fabric.controller.pools import Pool
 from gpu_fabric.controller.snapshot import annotations_of, is_deleting
 from gpu_fabric.kube import clock
 from gpu_fabric.kube.api import Object
-from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.manifests.common import revision_of, settings_of
 from gpu_fabric.spec import names
 
 ABANDON_SECONDS = 300
@@ -84,6 +84,11 @@ class NodeState:
         return bool(self.status.get("workloads"))
 
     @property
+    def refuses_spec(self) -> bool:
+        """Its agent is too old for its spec. Such an agent reports no offer, yet its device plugin goes on serving."""
+        return self.status.get("reason") == "SpecNotUnderstood"
+
+    @property
     def takes_turn(self) -> bool:
         """Whether its change, under way or about to begin, counts against maxUnavailable."""
         if self.gpu_node and self.changing:
@@ -106,6 +111,7 @@ class NodeState:
             or self.intent == "Observe"
             or self.status.get("phase") == "Ready"
             or self.busy
+            or self.refuses_spec
             or self.has_nvidia_resources
         )
 
@@ -120,17 +126,29 @@ class NodeState:
             if (daemon_set := self.daemon_sets.get(daemon_set_of(pod))) and revision_of(daemon_set) != revision_of(pod)
         ]
 
+    def has_other_settings(self, component: str) -> bool:
+        """Whether a pod was started with other settings than the pool now declares."""
+        outdated = self.outdated(component)
+        return any(settings_of(pod) != settings_of(self.daemon_sets[daemon_set_of(pod)]) for pod in outdated)
+
     def why_pod_cannot_start(self, *components: str) -> str:
         """Empty unless the kubelet has given up on a pod for now."""
         for pod in self.pods_of(*components):
-            status = pod.get("status", {})
-            for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-                waiting = container.get("state", {}).get("waiting", {})
-                if waiting.get("reason") in _HOPELESS and not is_deleting(pod):
-                    ended = container.get("lastState", {}).get("terminated", {}).get("message", "")
-                    detail = _without_image(f"{waiting.get('message', '')} {ended[-400:]}", container)
-                    return f"pod {pod['metadata']['name']} is in {waiting['reason']} ({detail}); {advice_for(pod)}"
+            if not is_deleting(pod) and (container := failing_container(pod)):
+                waiting = container["state"]["waiting"]
+                ended = container.get("lastState", {}).get("terminated", {}).get("message", "")
+                detail = _without_image(f"{waiting.get('message', '')} {ended[-400:]}", container)
+                return f"pod {pod['metadata']['name']} is in {waiting['reason']} ({detail}); {advice_for(pod)}"
         return ""
+
+
+def failing_container(pod: Object) -> Object | None:
+    """The status of a container that the kubelet has given up on for now."""
+    status = pod.get("status", {})
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if container.get("state", {}).get("waiting", {}).get("reason") in _HOPELESS:
+            return dict(container)
+    return None
 
 
 def _without_image(message: str, container: Object) -> str:

@@ -50,7 +50,8 @@ def _must_queue(transition: Transition, pools: Mapping[str, Pool]) -> bool:
     if not transition.state.offers_gpus:
         return False
     # A failed node gets the fix at once, or a halted rollout could never be mended. Gated nodes wait for each other.
-    at_once = transition.verdict.state == "failed" or transition.gated
+    broken = transition.verdict.state == "failed" and not transition.state.refuses_spec
+    at_once = broken or transition.gated
     return not at_once or any(pool.paused for pool in _pools_of(transition, pools))
 
 

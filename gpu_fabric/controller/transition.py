@@ -5,7 +5,14 @@ from typing import Literal, NamedTuple
 from gpu_fabric.controller import marks, takeover
 from gpu_fabric.controller.footprint import Footprint, footprint
 from gpu_fabric.controller.health import Patience, judge
-from gpu_fabric.controller.node_state import ABANDON_SECONDS, PUBLISHERS, NodeState, Verdict, pod_names
+from gpu_fabric.controller.node_state import (
+    ABANDON_SECONDS,
+    PUBLISHERS,
+    NodeState,
+    Verdict,
+    failing_container,
+    pod_names,
+)
 from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, delete, force_delete, is_deleting, write
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import labels
@@ -40,23 +47,27 @@ class Transition:
         # A node that is leaving keeps an agent that works: the new image may be why the pool is being destroyed.
         keeps_agent = self._held or (state.owner is None and not state.why_pod_cannot_start("agent"))
         self._old_agents = [] if keeps_agent else state.outdated("agent")
+        self._broken_pods = [] if self._held or self.need or state.gpu_node is None else self._outdated_broken_pods()
         self.verdict = stalled or judge(state, snapshot, patience)
 
     @property
     def wants_slot(self) -> bool:
-        return bool(self.need or self._old_agents) and self.state.reachable and not self.state.changing
+        has_work = bool(self.need or self._old_agents or self._broken_pods)
+        return has_work and self.state.reachable and not self.state.changing
 
     def step(self, *, admitted: bool) -> Step:
         state = self.state
         if state.gpu_node is None:
-            return self._enrol()
+            return self._enrol(admitted=admitted)
         if state.owner is None and state.is_lost(self._snapshot.now):
             message = f"unreachable for over {ABANDON_SECONDS} s, so it is let go with its GPUs as they are"
             # No kubelet will confirm that its pods have gone, and they would keep the namespace from going.
             return Step(Verdict("progressing", "Abandoned", message), [*self._leave(), *map(force_delete, state.pods)])
         if state.reachable and (admitted or state.changing) and (step := self._advance()):
             return step
-        if not self._held and not self.need and state.target and not self._has(state.target, "Serve"):
+        # An old agent may not know the new keys, so its node keeps the spec that it has until its turn.
+        waits = self._held or self.need or self._old_agents
+        if not waits and state.target and not self._has(state.target, "Serve"):
             return self._respecify(state.target, "Serve", state.changing, "Updating")
         writes = self._marks(state.intent)
         if state.changing and self.verdict.state == "ready" and not self.need and not self._old_agents:
@@ -71,18 +82,24 @@ class Transition:
             return "release"
         if current is None or (current.host != target.host and not untouched):
             return "release"
-        if driver not in (None, target.driver_daemon_set) or state.outdated("driver"):
+        if driver not in (None, target.driver_daemon_set) or state.has_other_settings("driver"):
             return "release"
         if current.offer != target.offer or publisher not in (None, target.publisher_daemon_set):
             return "drain"
-        return "drain" if state.intent == "Observe" or self.gated or state.outdated("dra-driver") else None
+        return "drain" if state.intent == "Observe" or self.gated or state.has_other_settings("dra-driver") else None
 
-    def _enrol(self) -> Step:
+    def _outdated_broken_pods(self) -> list[Object]:
+        """A pod that cannot start serves no VM, and the new template may be what mends it."""
+        return [pod for each in ("driver", "dra-driver") for pod in self.state.outdated(each) if failing_container(pod)]
+
+    def _enrol(self, *, admitted: bool) -> Step:
         state, target = self.state, self.state.target
         if state.owner is None:
             return Step(Verdict("progressing", "Leaving"), marks.unmark(state.node, self._snapshot))
         if self._held or target is None:
             return Step(self.verdict, [])
+        if self._old_agents:  # its GpuNode was deleted during an upgrade
+            return Step(self._replacing_agent(), _deletes(self._old_agents)) if admitted else Step(self.verdict, [])
         foreign = (
             self.gated
             or takeover.active_operands(state.labels, target)
@@ -100,9 +117,10 @@ class Transition:
         assert state.gpu_node is not None
         spec = state.gpu_node["spec"]
         if self._old_agents:  # first, since an old agent may not know the new keys
-            turn = [] if state.changing else [self._gpu_node_write(spec, changing=True)]
-            deletes = [delete(pod) for pod in self._old_agents if not is_deleting(pod)]
-            return Step(self._replacing_agent(), turn + deletes)
+            return Step(self._replacing_agent(), self._take_turn() + _deletes(self._old_agents))
+        if pods := self._broken_pods:
+            reason = "DriverLeaving" if pods[0] in state.pods_of("driver") else "PublisherLeaving"
+            return Step(self._await_pods(reason, pod_names(pods)).verdict, self._take_turn() + _deletes(pods))
         if not self.need:
             return None
         # An agent reports before it first touches its node, so one that never has leaves nothing to undo.
@@ -124,6 +142,10 @@ class Transition:
         if self.need == "release" and (state.pods_of("driver") or names.DRIVER_LABEL in state.labels):
             return self._await_pods("DriverLeaving", pod_names(state.pods_of("driver")))
         return self._leaving_operator() or self._arrive()
+
+    def _take_turn(self) -> list[Write]:
+        assert self.state.gpu_node is not None
+        return [] if self.state.changing else [self._gpu_node_write(self.state.gpu_node["spec"], changing=True)]
 
     def _leaving_publisher(self) -> Step | None:
         state = self.state
@@ -210,3 +232,7 @@ class Transition:
         if not self._patience.exhausted(self._snapshot.now, self.state.name, "replacing", *pods):
             return Verdict("progressing", "AgentUpdating")
         return Verdict("failed", "AgentOutdated", f"pod {listing(pods)} does not stop; check the node's kubelet")
+
+
+def _deletes(pods: list[Object]) -> list[Write]:
+    return [delete(pod) for pod in pods if not is_deleting(pod)]

@@ -1,5 +1,6 @@
 """A cluster in memory for the planner: it applies writes as the API server would, and plays kubelets and agents."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -37,6 +38,16 @@ def _rendered(cluster):
     return [obj for obj in render(ClusterSpec.parse(json.loads(cluster))) if obj["kind"] in _FIELD_BY_KIND]
 
 
+@contextlib.contextmanager
+def rendered_anew():
+    """For a test that edits our templates."""
+    _rendered.cache_clear()
+    try:
+        yield
+    finally:
+        _rendered.cache_clear()
+
+
 def merged(target, patch):
     if not isinstance(patch, dict):
         return patch
@@ -54,6 +65,7 @@ class World:
         self.writes, self.events = [], []
         self.vms, self.foreign_pods = {}, {}
         self.fails = lambda node, pool: False
+        self.understands = lambda agent, pool: True
         self.silent, self.blocked, self.mute_publishers = set(), set(), set()
         self.intents, self.refused = {}, {}
         self._serial = itertools.count(1)
@@ -70,11 +82,11 @@ class World:
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": clock.stamp(self.now)}
         self.objects["Node"][name]["status"]["conditions"] = [condition]
 
-    def declare(self, *pools, image="image:1", only=None):
-        """As `pulumi up` creates and updates; `only` limits it to some kinds."""
+    def declare(self, *pools, image="image:1", only=None, **keys):
+        """As `pulumi up` creates and updates; `only` limits it to some kinds. `keys` are the cluster's."""
         pools = [{"name": "a", "nodeSelector": {"pool": "a"}} | pool for pool in pools]
         self.now += 1
-        for obj in _copy(_rendered(json.dumps({"image": image, "pools": pools}))):
+        for obj in _copy(_rendered(json.dumps({"image": image, "pools": pools, **keys}))):
             if obj["kind"] in (only or _FIELD_BY_KIND):
                 before = self.objects[obj["kind"]].get(obj["metadata"]["name"], {"metadata": {}})
                 self.put(before | obj | {"metadata": before["metadata"] | obj["metadata"]})
@@ -176,16 +188,10 @@ class World:
                 self.objects["Pod"].pop(key, None)
             elif key not in self.objects["Pod"]:
                 metadata = _copy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"}
+                containers = [{"env": each["env"]} for each in template["spec"]["containers"]]
+                spec = {"nodeName": node, "containers": _copy(containers)}
                 status = {"conditions": [{"type": "Ready", "status": "True"}]}
-                self.put(
-                    {
-                        "apiVersion": "v1",
-                        "kind": "Pod",
-                        "metadata": metadata,
-                        "spec": {"nodeName": node},
-                        "status": status,
-                    }
-                )
+                self.put({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": status})
 
     def _run_publishers(self, node):
         if node in self.mute_publishers:
@@ -206,6 +212,8 @@ class World:
         phase, reason = _ANSWER[intent], "Fine"
         if intent != "Serve" and vms:
             phase, reason = "Blocked", "WorkloadsRunning"
+        elif intent == "Serve" and not self.understands(agents[0], obj["spec"]["pool"]):
+            phase, reason, vms = "Failed", "SpecNotUnderstood", []
         elif intent == "Serve" and node in self.blocked:
             phase, reason = "Blocked", "ForeignPublisher"
         elif intent == "Serve" and self.fails(node, obj["spec"]["pool"]):
