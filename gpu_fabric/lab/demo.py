@@ -1,7 +1,6 @@
-"""The whole life of a stack in the lab."""
+"""The whole life of a stack in the lab: a cluster and a VM, in one program."""
 
 import contextlib
-import json
 import re
 import time
 from collections.abc import Iterator
@@ -20,27 +19,34 @@ from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
 
 _NODES = {"hgx-1": ("hgx-h100", "hgx"), "desk-1": ("workstation", "desk")}
-_ARGUMENTS = {
-    "image": f"registry.example.com/gpu-fabric:{__version__}",
-    "timeoutSeconds": 300,
-    "pools": [
-        {"name": "hgx", "nodeSelector": {POOL_LABEL: "hgx"}, "fabricManager": {"mode": "shared-nvswitch"}},
-        {"name": "desk", "nodeSelector": {POOL_LABEL: "desk"}},
+_VM = "trainer"
+_PROGRAM = f"""\
+from pulumi_gpu_fabric import GpuPassthroughCluster, GpuVirtualMachine
+
+cluster = GpuPassthroughCluster(
+    "gpus",
+    image="registry.example.com/gpu-fabric:{__version__}",
+    timeout_seconds=300,
+    pools=[
+        {{"name": "hgx", "node_selector": {{"{POOL_LABEL}": "hgx"}}, "fabric_manager": {{"mode": "shared-nvswitch"}}}},
+        {{"name": "desk", "node_selector": {{"{POOL_LABEL}": "desk"}}}},
     ],
-}
-_WORKLOAD = "two-gpu-vm"
+)
+GpuVirtualMachine("{_VM}", pool=cluster.pools["hgx"], gpus=2, image="registry.example.com/ubuntu:24.04")
+"""
 
 
 def run() -> None:
     """Results go to standard output. Raises LabError if a step does not do what it should."""
     pulumi_cli.install()
     began = time.monotonic()
-    say("Starting a control plane and two simulated nodes. No real device is touched.")
-    with running_lab() as lab:
+    say("Starting a control plane, with two simulated nodes and a simulated KubeVirt. No real device is touched.")
+    with running_lab(kubevirt=True) as lab:
         for name, (machine, pool) in _NODES.items():
             lab.add_node(name, machine, {POOL_LABEL: pool})
         before = {name: lab.nodes[name].host.drivers() for name in _NODES}
         project = _write_project(lab.folder / "demo")
+        print(f"\n$ cat __main__.py\n{_PROGRAM}", end="", flush=True)
         pulumi_cli.run(lab.plane, project, "stack", "init", "demo")
 
         def pulumi(*arguments: str) -> None:
@@ -50,13 +56,10 @@ def run() -> None:
 
         pulumi("preview")
         pulumi("up")
+        with _step(f"KubeVirt, simulated, starts the VM {_VM}"):
+            print(f"  {wait_for(lambda: _running_vm(lab), 'the VM to run with its partition')}")
         _show(lab, "After pulumi up")
         pulumi("up", "--expect-no-changes")
-        with _step("a workload asks for two NVLinked GPUs"):
-            lab.start_workload(_WORKLOAD, {"gpu-fabric.io/hgx-x2": 2, "gpu-fabric.io/hgx-slots": 2})
-            wait_for(lambda: lab.workload_phase(_WORKLOAD) == "Running" and _holders(lab, "hgx-1"), "the workload")
-        _show(lab, "With the workload running")
-        lab.stop_workload(_WORKLOAD)
         pulumi("destroy")
         _show(lab, "After pulumi destroy")
         if {name: lab.nodes[name].host.drivers() for name in _NODES} != before:
@@ -66,10 +69,8 @@ def run() -> None:
 
 def _write_project(folder: Path) -> Path:
     folder.mkdir()
-    config = {f"demo:{key}": value for key, value in _ARGUMENTS.items()}
     (folder / "Pulumi.yaml").write_text("name: demo\nruntime: python\n")
-    (folder / "Pulumi.demo.yaml").write_text(json.dumps({"config": config}))
-    (folder / "__main__.py").write_text("from pulumi_gpu_fabric import stack\n\nstack.run()\n")
+    (folder / "__main__.py").write_text(_PROGRAM)
     return folder
 
 
@@ -84,6 +85,19 @@ def _step(title: str) -> Iterator[None]:
 def _changes(output: str) -> str:
     summary = output.rpartition("Resources:")[2]
     return "resources: " + ", ".join(re.findall(r"\d+ (?:to \w+|created|updated|deleted|unchanged)", summary))
+
+
+def _running_vm(lab: Lab) -> str | None:
+    """A line about the VM, once its pod holds the GPUs of an active partition and its node has said so."""
+    status = (lab.api.get(kinds.VIRTUAL_MACHINE_INSTANCE, _VM, "default") or {}).get("status", {})
+    if status.get("phase") != "Running":
+        return None
+    node = status["nodeName"]
+    nvidia, held = SimulatedNvidia(lab.nodes[node].host), _holders(lab, node)
+    for partition in nvidia.active():
+        if set(nvidia.partitions()[partition]) == held.keys():
+            return f"{_VM} runs on {node} with NVLink partition {partition}: {', '.join(sorted(held))}"
+    return None
 
 
 def _holders(lab: Lab, node: str) -> dict[str, str]:
@@ -117,4 +131,4 @@ def _show(lab: Lab, title: str) -> None:
                     name, address, function.kind, function.driver or "none", active.get(address), holders.get(address)
                 )
     print()
-    Console(width=100).print(table)
+    Console(width=110).print(table)

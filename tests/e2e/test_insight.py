@@ -13,12 +13,13 @@ from click.testing import CliRunner
 
 from gpu_fabric.cli.insight import explain, status
 from gpu_fabric.kube import kinds
+from gpu_fabric.lab.kubevirt import running_kubevirt
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.manifests import vm as vm_manifests
 from gpu_fabric.spec.vm import VirtualMachineSpec
 from tests.e2e.stacks import CLUSTER_PROGRAM, pool
 from tests.insight import prometheus
-from tests.publishers.schemas import launcher_pod, open_crd
+from tests.publishers.schemas import open_crd
 
 pytestmark = pytest.mark.lab
 
@@ -28,8 +29,14 @@ PROMETHEUS_RULE = kinds.Kind("monitoring.coreos.com/v1", "PrometheusRule", "prom
 
 
 @pytest.fixture(scope="module")
-def stack(lab, stacks):
-    for kind in (POD_MONITOR, PROMETHEUS_RULE, kinds.VIRTUAL_MACHINE, kinds.VIRTUAL_MACHINE_INSTANCE):
+def kubevirt(lab):
+    with running_kubevirt(lab.api):
+        yield
+
+
+@pytest.fixture(scope="module")
+def stack(lab, stacks, kubevirt):
+    for kind in (POD_MONITOR, PROMETHEUS_RULE):
         crd, group = open_crd(kind.name), kind.api_version.partition("/")[0]
         crd["metadata"]["name"], crd["spec"]["group"] = f"{kind.plural}.{group}", group
         lab.api.create(crd)
@@ -91,23 +98,15 @@ def until(kubeconfig, reason, *subject, saying=""):
 
 
 def start_vm(lab, stack, name, pool_name, gpus, **keys):
-    """Does KubeVirt's part: the VM, its instance and its pod."""
+    """Returns the name of its launcher pod."""
     spec = VirtualMachineSpec.parse(
         {"pool": stack.pools[pool_name], "image": "vm", "gpus": gpus, "namespace": "default", **keys}
     )
-    objects = vm_manifests.virtual_machine_objects(spec, name)
-    for obj in objects.values():
+    for obj in vm_manifests.virtual_machine_objects(spec, name).values():
         lab.api.create(obj)
-    machine = objects["virtual-machine"]
-    own = {
-        "kind": "VirtualMachineInstance",
-        "spec": machine["spec"]["template"]["spec"],
-        "status": {"phase": "Running"},
-    }
-    uid = lab.api.create(machine | own)["metadata"]["uid"]
-    pod = launcher_pod(machine, "default")
-    pod["metadata"]["labels"] = {"kubevirt.io": "virt-launcher", "kubevirt.io/created-by": uid}
-    lab.api.create(pod)
+    selector = f"{vm_manifests.VM_LABEL}={name}"
+    (pod,) = wait_for(lambda: lab.api.items(kinds.POD, labelSelector=selector), f"the pod of {name}")
+    return pod["metadata"]["name"]
 
 
 def test_an_empty_cluster_says_that_nothing_is_installed(lab):
@@ -143,10 +142,9 @@ def test_wrong_names_and_missing_rights_are_told(lab, viewer):
 
 @pytest.mark.parametrize("pool_name", ["hgx", "dra"])
 def test_holders_are_shown_and_a_vm_that_does_not_fit_names_them(lab, stack, viewer, pool_name):
-    start_vm(lab, stack, f"{pool_name}-four", pool_name, 4)
+    holder = "default/" + start_vm(lab, stack, f"{pool_name}-four", pool_name, 4)
     until(viewer, "Running", "vm", f"{pool_name}-four", saying="with 0000:")
     (node,) = answer(status, viewer, "--pool", pool_name)["nodes"]
-    holder = f"default/virt-launcher-{pool_name}-four"
     held = {device["address"] for device in node["devices"] if device["holder"] == holder}
     (pod,) = (each for each in lab.pods() if f"default/{each.name}" == holder)
     granted = set(pod.admission.addresses)
@@ -156,26 +154,43 @@ def test_holders_are_shown_and_a_vm_that_does_not_fit_names_them(lab, stack, vie
     assert held == granted
     assert len(held) == 4
 
-    start_vm(lab, stack, f"{pool_name}-eight", pool_name, 8)
+    waiting = start_vm(lab, stack, f"{pool_name}-eight", pool_name, 8)
     found = until(viewer, "GpusTaken", f"default/{pool_name}-eight", saying=holder)
     assert (found["kind"], found["node"]) == ("vm", node["name"])
-    assert lab.workload_phase(f"virt-launcher-{pool_name}-eight") == "Pending"
+    assert lab.workload_phase(waiting) == "Pending"
 
 
 def test_the_partition_is_shown_with_its_holder(viewer):
-    row = r"hgx-1 +default/virt-launcher-hgx-four +\d+ +4 +0000:"
+    row = r"hgx-1 +default/virt-launcher-hgx-four-\w+ +\d+ +4 +0000:"
     assert wait_for(lambda: re.search(row, invoke(status, viewer).stdout), "the partition")
 
 
 def test_each_fix_that_explain_gives_lets_the_scheduler_go_on(lab, stack, viewer):
     lab.api.patch(kinds.NODE, "hgx-1", {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}})
-    start_vm(lab, stack, "picky", "hgx", 2, nodeSelector={"rack": "7"})
+    waiting = start_vm(lab, stack, "picky", "hgx", 2, nodeSelector={"rack": "7"})
     until(viewer, "SelectorMismatch", "picky", saying="lacks rack=7")
     lab.label("hgx-1", {"rack": "7"})
     until(viewer, "Tainted", "picky", saying="team:NoSchedule")
-    assert lab.workload_phase("virt-launcher-picky") == "Pending"
+    assert lab.workload_phase(waiting) == "Pending"
     lab.api.patch(kinds.NODE, "hgx-1", {"spec": {"taints": None}})
     until(viewer, "Running", "picky")
+
+
+def test_kubevirt_permits_what_the_pools_offer_and_no_other_device(lab, viewer):
+    domain = {"memory": {"guest": "1Gi"}, "devices": {"gpus": [{"name": "gpu0", "deviceName": "example.com/gpu"}]}}
+    metadata = {"name": "stray", "namespace": "default"}
+    lab.api.create(
+        {
+            "apiVersion": "kubevirt.io/v1",
+            "kind": "VirtualMachineInstance",
+            "metadata": metadata,
+            "spec": {"domain": domain},
+        }
+    )
+    until(viewer, "DeviceNotPermitted", "vm", "stray", saying="lacks example.com/gpu")
+    wait_for(
+        lambda: "is not permitted" in str(lab.api.get(kinds.VIRTUAL_MACHINE_INSTANCE, **metadata)), "KubeVirt's refusal"
+    )
 
 
 def test_other_pods_get_their_own_reason(lab, viewer):
@@ -236,7 +251,7 @@ def test_watch_follows_changes_across_a_restart_of_the_api_server(lab, viewer):
         wait_for(lambda: frames() and frames()[-1]["pools"][0]["gpusHeld"] == count, f"{count} held GPUs")
 
     await_held(6)
-    lab.stop_workload("virt-launcher-picky")
+    lab.api.delete(kinds.VIRTUAL_MACHINE, "picky", "default")
     await_held(4)
     assert all(one != other for one, other in zip(frames(), frames()[1:], strict=False))
     lab.plane.kill_api_server()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import re
 import shutil
 import signal
 import subprocess
@@ -49,11 +50,13 @@ def run(*command, **options):
 
 
 def assert_whole_demo(done):
-    up, running, destroyed = (
-        done.stdout.split(title)[1] for title in ("After pulumi up", "With the workload", "After pulumi destroy")
-    )
-    assert up.split("pulumi up --expect-no-changes")[0].count("vfio-pci") >= 8 + 4
-    assert running.split("pulumi destroy")[0].count("(active)") == 2
+    up, destroyed = done.stdout.split("After pulumi up")[1].split("After pulumi destroy")
+    assert up.count("vfio-pci") >= 8 + 4
+    partition, gpus = re.search(r"trainer runs on hgx-1 with NVLink partition (\d+): (.*)", done.stdout).groups()
+    rows = re.findall(r"(\S+) +gpu +vfio-pci +(\d+) \(active\) +default/virt-launcher-trainer-", up)
+    assert rows == [(address, partition) for address in gpus.split(", ")]
+    assert len(rows) == up.count("(active)") == 2
+    assert "(active)" not in destroyed
     assert "vfio-pci" not in destroyed
     assert all(driver in destroyed for driver in ("nvidia-nvswitch", "snd_hda_intel", "xhci_hcd", "nvidia-gpu"))
     assert "Kubernetes 1." in done.stderr

@@ -6,13 +6,18 @@ from gpu_fabric.spec import PoolSpec
 from gpu_fabric.spec.vm import VirtualMachineSpec
 
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
+FIXED = SHARED | {"devicePlugin": {"partitions": [4, 2, 2]}}
+GRACE = {"nodeImage": {"os": "ubuntu", "cpu": "grace"}}
 DRA = SHARED | {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
 
 
+def pool(keys=None):
+    return PoolSpec.parse({"name": "hgx", "nodeSelector": {"example.com/pool": "hgx"}, **(keys or {})})
+
+
 def machine(pool_keys=None, name="vm", **keys):
-    """On a pool named hgx."""
-    pool = PoolSpec.parse({"name": "hgx", "nodeSelector": {"example.com/pool": "hgx"}, **(pool_keys or {})})
-    spec = VirtualMachineSpec.parse({"pool": pool_output(pool), "image": "disk:1", "namespace": "default", **keys})
+    output = pool_output(pool(pool_keys))
+    spec = VirtualMachineSpec.parse({"pool": output, "image": "disk:1", "namespace": "default", **keys})
     return virtual_machine_objects(spec, name)["virtual-machine"]
 
 

@@ -63,6 +63,8 @@ def test_each_project_gets_its_own_path_and_stack(cache, tmp_path):
     exported(lab(cache, "up", project=project))
     assert stack("--show-name") == "mine"
     (kubeconfig,) = kubeconfigs
+    phase = ["kubectl", "get", "kubevirt", "--all-namespaces", "--output=jsonpath={..phase}"]
+    assert subprocess.check_output(phase, env=os.environ | environment, text=True) == "Deployed"
     assert lab(cache, "down").wait() == 0
     assert not kubeconfig.exists()
 

@@ -75,7 +75,7 @@ def _status(machine: Object, before: Object, instance: Object | None, failure: s
     conditions = {"Ready": {"type": "Ready", "status": "False"}} | objects.conditions(instance)
     if failure:
         conditions["Failure"] = {"type": "Failure", "status": "True", "reason": "FailedCreate", "message": failure}
-    status = before | {
+    status: Object = before | {
         "created": instance is not None,
         "ready": conditions["Ready"]["status"] == "True",
         "conditions": list(conditions.values()),
