@@ -1,1 +1,4 @@
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv

@@ -1,6 +1,9 @@
 name: bottlerocket-eks
 description: One pool gives both the arguments of its EKS nodes and the objects in the cluster
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv
 config:
   image:
     description: The gpu-fabric image

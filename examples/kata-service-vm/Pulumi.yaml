@@ -1,6 +1,9 @@
 name: kata-service-vm
 description: Fabric Manager in a Kata VM that holds a board's NVSwitches and no GPU.
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv
 config:
   platform:
     type: string

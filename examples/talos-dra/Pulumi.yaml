@@ -1,6 +1,9 @@
 name: talos-dra
 description: Talos nodes whose GPUs serve KubeVirt VMs through NVIDIA's DRA driver
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv
 config:
   image:
     description: The gpu-fabric image

@@ -1,6 +1,9 @@
 name: tenant-vm
 description: A tenant's VM with GPUs of a pool that another stack declares.
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv
 config:
   platform:
     type: string

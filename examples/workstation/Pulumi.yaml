@@ -1,6 +1,9 @@
 name: workstation
 description: A workstation card, with its audio and USB functions, for one KubeVirt VM.
-runtime: python
+runtime:
+  name: python
+  options:
+    toolchain: pip # or Pulumi finds this repository's uv.lock, and asks for uv
 config:
   image:
     type: string
