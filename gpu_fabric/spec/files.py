@@ -19,6 +19,7 @@ MAX_BYTES = 256 * 1024
 
 _PROJECT = "gpu-fabric"
 STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
+_PULUMIS_OWN = ("pulumi", "kubernetes")  # the provider has a `namespace`, as we do
 _SECRET_STAND_IN = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
 _JSON_ESCAPE = re.compile(r"(\\ud[89ab]..\\ud[c-f]..)|\\.", re.IGNORECASE)
@@ -113,13 +114,22 @@ def stack_keys(keys: Iterable[str], project: str) -> dict[str, str]:
             problems.append(Problem(("config", key), f"repeats the key {found[name]}; keep one of them"))
         elif fold(prefix) in ("", fold(project)):
             found[name] = key
-        elif difflib.get_close_matches(fold(prefix)[:64], [fold(project)], cutoff=0.8):
+        elif _is_slip(prefix, name, project):
             problems.append(Problem(("config", key), f"belongs to another project; did you mean {project}:{name}?"))
     if not problems and not difflib.get_close_matches("pools", [fold(name) for name in found]):
         problems.append(Problem(("config", f"{project}:pools"), "is required; list the pools, or write [] for none"))
     if problems:
         raise SpecError(problems)
     return found
+
+
+def _is_slip(prefix: str, name: str, project: str) -> bool:
+    """A provider's name may be as near to the project's as a mistyped one, but its keys are not our arguments."""
+
+    def near(given: str, known: Iterable[str]) -> bool:
+        return bool(difflib.get_close_matches(fold(given)[:64], [fold(each) for each in known], cutoff=0.8))
+
+    return prefix not in _PULUMIS_OWN and near(prefix, [project]) and near(name, ClusterSpec.model_fields)
 
 
 def _without_secrets(value: Any) -> Any:

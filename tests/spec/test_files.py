@@ -93,6 +93,24 @@ def test_a_bad_file_names_the_cause_and_the_fix(load, content, expected):
     assert expected in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("project", "key"),
+    [
+        ("kubernetes-gpu", "kubernetes:context"),
+        ("kubernetes-gpu", "kubernetes:namespace"),
+        ("pulumi-gpu", "pulumi:tags"),
+        ("openstack-gpu", "openstack:region"),
+    ],
+)
+def test_the_keys_of_pulumi_and_its_providers_are_no_slips(project, key):
+    assert files.stack_keys([key, f"{project}:pools"], project) == {"pools": f"{project}:pools"}
+
+
+def test_an_argument_under_a_providers_name_is_still_a_slip():
+    with pytest.raises(SpecError, match="did you mean openstack-gpu:imagePullPolicy"):
+        files.stack_keys(["openstack:imagePullPolicy", "openstack-gpu:pools"], "openstack-gpu")
+
+
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path / "absent.yaml", tmp_path):
         with pytest.raises(SpecError, match="cannot be read"):
