@@ -30,7 +30,7 @@ class WithinPool:
     """Passed in place of `args` to a FabricManagerPolicy or DraDriver that its pool declares."""
 
     arguments: Arguments[StandalonePool]
-    after: Sequence[pulumi.Resource]
+    after: pulumi.Input[Sequence[pulumi.Resource]]
 
 
 class Component(pulumi.ComponentResource):

@@ -37,6 +37,16 @@ def _provider_version() -> str:
     return importlib.metadata.version("pulumi-kubernetes")
 
 
+def provider_of(resource: pulumi.Resource) -> pulumi.ProviderResource | None:
+    """None for the default provider."""
+    return resource.get_provider("kubernetes:core/v1:Node")
+
+
+def only_renders(component: pulumi.Resource) -> bool:
+    """Whether the default provider serves the component and only writes files. An explicit one hides its settings."""
+    return provider_of(component) is None and bool(pulumi.Config("kubernetes").get("renderYamlToDirectory"))
+
+
 def settle(outline: Objects, real: "Objects | pulumi.Output[Objects]") -> dict[str, Object]:
     """`real` in the shape of `outline`. Names and labels stay plain unless an Output went into them."""
     if not isinstance(real, pulumi.Output):
@@ -73,7 +83,7 @@ def create(
     objects: Objects,
     placement: Placement,
     *,
-    after: Sequence[pulumi.Resource] = (),
+    after: pulumi.Input[Sequence[pulumi.Resource]] = (),
     awaited: bool = False,
     secret: bool = False,
 ) -> dict[str, KubeObject]:
@@ -89,7 +99,7 @@ def create(
         metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
         opts = pulumi.ResourceOptions(
             parent=parent,
-            depends_on=[*after, *(created[other] for other in created if stage(objects[other]) < stage(obj))],
+            depends_on=joined(after, [created[other] for other in created if stage(objects[other]) < stage(obj)]),
             custom_timeouts=pulumi.CustomTimeouts(create=timeout, update=timeout, delete=timeout),
             additional_secret_outputs=["status"] if secret and ours else None,
         )
@@ -97,6 +107,14 @@ def create(
             f"{prefix}-{role}", obj["apiVersion"], obj["kind"], obj | {"metadata": metadata}, opts
         )
     return created
+
+
+def joined(
+    first: pulumi.Input[Sequence[pulumi.Resource]], second: pulumi.Input[Sequence[pulumi.Resource]]
+) -> pulumi.Input[Sequence[pulumi.Resource]]:
+    if isinstance(first, Sequence) and isinstance(second, Sequence):
+        return [*first, *second]
+    return pulumi.Output.all(first, second).apply(lambda both: [*both[0], *both[1]])
 
 
 def read(parent: pulumi.Resource, name: str, kind: str, id_: pulumi.Input[str], *, secret: bool = False) -> KubeObject:

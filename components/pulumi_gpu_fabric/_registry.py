@@ -1,29 +1,90 @@
-"""What this program has declared about each pool, so that declaring a thing twice fails at preview."""
+"""What this program has declared, so that declaring a thing twice fails at preview, and a destroy goes in order."""
 
 import weakref
 from dataclasses import dataclass, field
 
 import pulumi
 
+from pulumi_gpu_fabric._objects import KubeObject, provider_of
+
+
+@dataclass(frozen=True)
+class _Held:
+    """An object whose deletion waits for whatever uses it. The installation has no `pool`."""
+
+    resource: KubeObject
+    pool: pulumi.Input[str] | None
+    companion: bool
+
 
 @dataclass
-class Declared:
-    id: pulumi.Output[str] | None = None
-    by_kind: dict[str, str] = field(default_factory=dict)
+class _Program:
+    titles: dict[tuple[object, str, str], str] = field(default_factory=dict)
+    held: list[_Held] = field(default_factory=list)
 
 
-_by_stack: weakref.WeakKeyDictionary[pulumi.Resource, dict[tuple[object, str], Declared]] = weakref.WeakKeyDictionary()
+_by_stack: weakref.WeakKeyDictionary[pulumi.Resource, _Program] = weakref.WeakKeyDictionary()
 
 
-def declare(component: pulumi.Resource, title: str, kind: str, pool: str) -> Declared:
+def _program() -> _Program:
+    """Always empty in the package for other languages, which builds each component alone."""
     stack = pulumi.runtime.get_root_resource()
-    pools = _by_stack.setdefault(stack, {}) if stack else {}
-    declared = pools.setdefault((component.get_provider("kubernetes:core/v1:Node"), pool), Declared())
-    if kind in declared.by_kind:
-        raise declared_twice(kind, pool, declared.by_kind[kind], title)
-    declared.by_kind[kind] = title
-    return declared
+    return _by_stack.setdefault(stack, _Program()) if stack else _Program()
+
+
+def declare(component: pulumi.Resource, title: str, kind: str, pool: str) -> None:
+    titles, key = _program().titles, (provider_of(component), pool, kind)
+    if key in titles:
+        raise declared_twice(kind, pool, titles[key], title)
+    titles[key] = title
 
 
 def declared_twice(kind: str, pool: str, first: str, second: str) -> pulumi.RunError:
     return pulumi.RunError(f"the {kind} of pool {pool} is declared twice, by {first} and by {second}; keep one")
+
+
+def record(resource: KubeObject, pool: pulumi.Input[str] | None = None, *, companion: bool = False) -> None:
+    """Make an installation, a pool or a companion on its own known to `prerequisites`."""
+    _program().held.append(_Held(resource, pool, companion))
+
+
+def prerequisites(
+    component: pulumi.Resource | None,
+    *,
+    namespace: pulumi.Input[str] | None = None,
+    pool: pulumi.Input[str] | None = None,
+    later_companions: bool = False,
+) -> pulumi.Output[list[KubeObject]]:
+    """What this program declares of the cluster's installation and, with `pool`, of that pool.
+
+    Outputs alone cannot order these: a pool may be named in plain text, and the cluster's `namespace` must be known
+    before the installation, whose pull Secret needs it. The answer is made once the program's body has run, so the
+    order of declarations does not matter. Only companions go in the order given, or two would wait for each other.
+    """
+    held = _program().held
+    earlier = len(held)
+
+    async def find() -> list[KubeObject]:
+        # The cluster is that of the component's provider, or of an object that its arguments came from.
+        sources = await pulumi.Output.all(namespace, pool).resources()
+        providers = [provider_of(each) for each in sources if isinstance(each, KubeObject)]
+        providers += [provider_of(component)] if component else []
+        name = await _value(pool)
+        return [
+            each.resource
+            for index, each in enumerate(held)
+            if provider_of(each.resource) in providers
+            and (not each.companion or later_companions or index < earlier)
+            and (each.pool is None or (name is not None and await _value(each.pool) == name))
+        ]
+
+    return pulumi.Output.from_input(find())
+
+
+def once_made(resources: pulumi.Output[list[KubeObject]], value: pulumi.Input[str]) -> pulumi.Output[str]:
+    """`value`, which a preview does not know while one of `resources` has yet to be made."""
+    return resources.apply(lambda found: pulumi.Output.all(value, *(each.id for each in found))[0])
+
+
+async def _value(given: pulumi.Input[str] | None) -> object:
+    return await pulumi.Output.from_input(given).future()

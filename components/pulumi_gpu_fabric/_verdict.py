@@ -11,6 +11,9 @@ from pulumi_gpu_fabric import _objects
 
 T = TypeVar("T")
 
+# The engine does not tell a program that it is run for a destroy or a refresh, where failing only gets in the way.
+_RUN_PROGRAM = "If this stopped `pulumi destroy` or `pulumi refresh`, run that with --run-program=false."
+
 
 def judge(
     component: pulumi.Resource,
@@ -22,7 +25,7 @@ def judge(
     secret: bool,
 ) -> pulumi.Output[Object]:
     """The component's `status` output. It fails if the pool has."""
-    if placement.wait == "accepted":
+    if placement.wait == "accepted" or _objects.only_renders(component):
         return wanted.id.apply(lambda _: {"phase": "Accepted"})
     live = _objects.read(component, f"{prefix}-status", kind, wanted.id, secret=secret)
     judged = pulumi.Output.all(live.metadata, live.status).apply(lambda both: _judge(component, kind, *both))
@@ -51,8 +54,10 @@ def _judge(component: pulumi.Resource, kind: str, metadata: Object | None, statu
     if errors:
         message = "\n".join([f"{subject} has failed:", *(f"  - {error}" for error in errors)])
         if not pulumi.runtime.is_dry_run():
-            raise pulumi.RunError(message)
+            raise pulumi.RunError(f"{message}\n{_RUN_PROGRAM}")
         pulumi.log.warn(message, component)  # or the fix could not be previewed
+    elif not metadata:
+        pulumi.log.warn(f"no {kind} was read back; with `renderYamlToDirectory`, set `wait: accepted`", component)
     elif status.get("progress") != SETTLED:
         progress = status.get("progress", "no status yet")
         pulumi.log.warn(

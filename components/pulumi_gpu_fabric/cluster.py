@@ -5,13 +5,13 @@ from typing import Any, Unpack, cast
 
 import pulumi
 
-from gpu_fabric.manifests import crds, installation, monitoring
-from gpu_fabric.manifests.common import Object, revision, revision_of
-from gpu_fabric.spec import ClusterSpec, names
+from gpu_fabric.manifests import access, crds, installation, monitoring
+from gpu_fabric.manifests.common import Object, revision_of
+from gpu_fabric.spec import ClusterSpec
 from gpu_fabric.spec.cluster import Installation, Placement
 from gpu_fabric.spec.model import Model, fold
 from gpu_fabric.spec.standalone import StandalonePool
-from pulumi_gpu_fabric import _inputs, _objects
+from pulumi_gpu_fabric import _inputs, _objects, _registry
 from pulumi_gpu_fabric._component import Component, WithinCluster
 from pulumi_gpu_fabric.args import GpuPassthroughClusterArgs
 from pulumi_gpu_fabric.pool import GpuPool
@@ -46,16 +46,16 @@ class GpuPassthroughCluster(Component):
             return _objects.settle(function(outline), arguments.derive(function, only=keys))
 
         every_key = Installation.model_fields
+        owner = f"{title} in stack {pulumi.get_project()}/{pulumi.get_stack()}"
         objects = (
             crds.definitions()
-            | objects_from(installation.foundation_objects, ["namespace", "kubevirt"])
+            | objects_from(lambda given: installation.foundation_objects(given, owner), ["namespace", "kubevirt"])
             | objects_from(monitoring.monitoring_objects, ["namespace", "monitoring"])
             | objects_from(installation.workload_objects, every_key)
         )
-        # A key for each owner: providers before 4.29 adopt what exists, and would merge a second owner in silently.
-        owner = f"{title} in stack {pulumi.get_project()}/{pulumi.get_stack()}"
-        objects["namespace"]["metadata"]["annotations"] = {names.OWNER_ANNOTATION_PREFIX + revision(owner): owner}
+        objects["namespace"]["metadata"]["annotations"] = {access.owner_key(owner): owner}
         children = _objects.create(self, resource_name, objects, outline)
+        _registry.record(children["installation"])
 
         agent_revision = arguments.derive(
             lambda given: revision_of(installation.workload_objects(given)["agent"]), only=every_key

@@ -67,10 +67,13 @@ class _Companion(Component):
     def _build_standalone(self, name: str, title: str, arguments: _inputs.Arguments[_Standalone]) -> None:
         outline = arguments.outline
         pool_id = arguments.derive(lambda given: given.pool, only=["pool"])
-        declared = (
-            _registry.declare(self, title, self._kind, pool_id) if isinstance(pool_id, str) else _registry.Declared()
-        )
-        pool_now = pool_id if declared.id is None else declared.id
+        if isinstance(pool_id, str):
+            _registry.declare(self, title, self._kind, pool_id)
+        if _objects.only_renders(self):
+            raise self._unreadable(title)
+        namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])
+        before = _registry.prerequisites(self, namespace=namespace, pool=pool_id)
+        pool_now = _registry.once_made(before, pool_id)
         live = _objects.read(self, f"{name}-pool", "GpuPool", pool_now, secret=True)  # its own stack may hold secrets
         spec, status = map(pulumi.Output.unsecret, (live.spec, live.status))
         given = arguments.derive(lambda model: lambda: model)  # Pulumi would take a bare model apart
@@ -81,14 +84,23 @@ class _Companion(Component):
         sketch = PoolSpec.parse(stand_in | {self._key: outline.part(self._settings)}, provisional=True)
         objects = _objects.settle(self._objects_for(sketch, outline, False), whole.apply(lambda both: both["objects"]))
         secret = arguments.has_outputs
-        created = _objects.create(self, name, objects, outline, awaited=True, secret=secret)[wanted.WANTED_ROLE]
-        declared.id = created.id.apply(lambda _: pool_id)  # what this program declares next sees the pool with this
+        children = _objects.create(self, name, objects, outline, after=[live], awaited=True, secret=secret)
+        created = children[wanted.WANTED_ROLE]
+        _registry.record(created, pool_id, companion=True)  # what this program declares next sees the pool with this
         verdict = _verdict.judge(self, name, self._kind, created, outline, secret=secret)
         self._finish(
             status=verdict, pool=_verdict.once_judged(verdict, created, whole.apply(lambda both: both["pool"]))
         )
 
-    def _assemble(self, title: str, given: _Standalone, spec: Object, status: Object, secret: bool) -> Object:
+    def _unreadable(self, title: str) -> pulumi.RunError:
+        return pulumi.RunError(
+            f"{title} must read its pool from the cluster, which `renderYamlToDirectory` rules out; "
+            f"move it into the pool's `{self._key}` key"
+        )
+
+    def _assemble(self, title: str, given: _Standalone, spec: Object | None, status: Object, secret: bool) -> Object:
+        if spec is None:
+            raise self._unreadable(title)
         if any(each["kind"] == self._kind for each in spec.get("expects", ())):
             raise _registry.declared_twice(self._kind, given.pool, f"its `{self._key}` key", title)
         declared = status.get("declaration") or {key: value for key, value in spec.items() if key != "expects"}

@@ -41,25 +41,27 @@ class GpuPool(Component):
         outline = arguments.outline
         description = arguments.derive(lambda pool: describe(pool.part(PoolSpec)), only=PoolSpec.model_fields)
         super().__init__("GpuPool", resource_name, opts)
-        declared = _registry.declare(self, title, "GpuPool", outline.name)
+        _registry.declare(self, title, "GpuPool", outline.name)
         if within is None:
             arguments.warn(PoolSpec.warnings, self)
 
-        after = list(within.after) if within else []
+        namespace = arguments.derive(lambda pool: pool.namespace, only=["namespace"])
+        installation = within.after if within else _registry.prerequisites(self, namespace=namespace)
         # They come before the pool, or its nodes would first be set up without them, and they go after it.
-        inline, child = cast(Any, WithinPool(arguments, tuple(after))), pulumi.ResourceOptions(parent=self)
+        inline, child = cast(Any, WithinPool(arguments, installation)), pulumi.ResourceOptions(parent=self)
+        companions: list[pulumi.Resource] = []
         if outline.fabric_manager:
-            after.append(FabricManagerPolicy(f"{resource_name}-fabric", inline, child))
+            companions.append(FabricManagerPolicy(f"{resource_name}-fabric", inline, child))
         if outline.dra:
-            after.append(DraDriver(f"{resource_name}-dra", inline, child))
+            companions.append(DraDriver(f"{resource_name}-dra", inline, child))
 
         def objects_for(pool: StandalonePool) -> _objects.Objects:
             return wanted.pool_objects(pool, pool, within.agent_revision if within else None)
 
         objects = _objects.settle(objects_for(outline), arguments.derive(objects_for))
-        secret = arguments.has_outputs
+        after, secret = _objects.joined(installation, companions), arguments.has_outputs
         children = _objects.create(self, resource_name, objects, outline, after=after, awaited=True, secret=secret)
         created = children[wanted.WANTED_ROLE]
-        declared.id = created.id
+        _registry.record(created, outline.name)
         status = _verdict.judge(self, resource_name, "GpuPool", created, outline, secret=secret)
         self._finish(name=created.id, status=status, pool=_verdict.once_judged(status, created, description))

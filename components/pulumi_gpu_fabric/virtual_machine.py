@@ -12,9 +12,9 @@ from gpu_fabric.manifests.dra_classes import DRA_API
 from gpu_fabric.spec.model import fold
 from gpu_fabric.spec.problems import KeyPath
 from gpu_fabric.spec.vm import KataPodSpec, VirtualMachineSpec
-from pulumi_gpu_fabric import _inputs
+from pulumi_gpu_fabric import _inputs, _registry
 from pulumi_gpu_fabric._component import Component
-from pulumi_gpu_fabric._objects import KubeObject
+from pulumi_gpu_fabric._objects import KubeObject, joined
 
 __all__ = ["GpuVirtualMachine", "GpuVirtualMachineArgs", "KataPodArgs", "TolerationArgs", "kata_pod"]
 
@@ -84,6 +84,11 @@ class _GuestArguments(_inputs.Arguments[_Guest]):
         filled = super()._filled(values)
         return filled | {key: _PENDING_POOL for key in filled if fold(key) == "pool" and filled[key] == _inputs.PENDING}
 
+    def prerequisites(self, component: pulumi.Resource | None) -> pulumi.Output[list[KubeObject]]:
+        """Deleting a pool's FabricManagerPolicy or DraDriver waits for its guests, whichever output they took."""
+        name = self.derive(lambda guest: guest.pool.name, only=["pool"])
+        return _registry.prerequisites(component, pool=name, later_companions=True)
+
 
 class GpuVirtualMachine(Component):
     """A KubeVirt VM with GPUs of a pool, asked for in whichever way that pool offers them."""
@@ -133,7 +138,8 @@ class GpuVirtualMachine(Component):
         templates = _inputs.apply(by_dra, claim_templates)
         role = "virtual-machine"
         metadata = field(role, "metadata", _METADATA_KEYS)
-        machine = create(role, "kubevirt.io/v1", "VirtualMachine", metadata, field(role, "spec"), templates)
+        after = joined(arguments.prerequisites(self), templates)
+        machine = create(role, "kubevirt.io/v1", "VirtualMachine", metadata, field(role, "spec"), after)
         self._finish(
             name=machine.metadata.apply(lambda live: live["name"]),
             namespace=machine.metadata.apply(lambda live: live.get("namespace", "default")),
@@ -149,4 +155,5 @@ def kata_pod(args: KataPodArgs | None = None, **keywords: Unpack[KataPodArgs]) -
             pulumi.log.warn(f"kata_pod: {warning}")
         return manifests.kata_pod_spec(pod)
 
-    return pulumi.Output.from_input(arguments.derive(spec))
+    made = arguments.derive(spec)
+    return arguments.prerequisites(None).apply(lambda found: pulumi.Output.all(made, *(each.urn for each in found))[0])

@@ -1,11 +1,24 @@
 """What the controller and the agents may do: RBAC, and the admission policy that confines an agent to its node."""
 
-from gpu_fabric.manifests.common import Object, admission_policy, grant, labels, rule, scc_rule, service_account
+from gpu_fabric.manifests.common import (
+    Object,
+    admission_policy,
+    grant,
+    labels,
+    revision,
+    rule,
+    scc_rule,
+    service_account,
+)
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
 
 _WANTED = ["gpupools", "fabricmanagerpolicies", "dradrivers"]
 _READ = "list watch"
+_ONE_OWNER = (
+    "and a cluster has one GpuPassthroughCluster; add a GpuPool instead, destroy that one first, "
+    "or give a renamed one its old name in `aliases`"
+)
 
 
 def _same_except(path: str, keys: str) -> str:
@@ -79,7 +92,12 @@ def _account(name: str, component: str, namespace: str, cluster_rules: list[Obje
     }
 
 
-def single_installation(installation: Installation) -> dict[str, Object]:
+def owner_key(owner: str) -> str:
+    """A key for each owner: providers before 4.29 adopt what exists, and would merge a second owner in silently."""
+    return names.OWNER_ANNOTATION_PREFIX + revision(owner)
+
+
+def single_installation(installation: Installation, owner: str = "") -> dict[str, Object]:
     """A second namespace would double every agent, and a second owner's destroy would take the first's objects."""
     owners = f"metadata.?annotations.orValue({{}}).filter(k, k.startsWith('{names.OWNER_ANNOTATION_PREFIX}'))"
     namespaces = {
@@ -88,7 +106,7 @@ def single_installation(installation: Installation) -> dict[str, Object]:
         "operations": ["CREATE", "UPDATE"],
         "resources": ["namespaces"],
     }
-    spec = {
+    spec: Object = {
         "matchConstraints": {"resourceRules": [namespaces], "objectSelector": {"matchLabels": labels("namespace")}},
         "validations": [
             {
@@ -100,10 +118,18 @@ def single_installation(installation: Installation) -> dict[str, Object]:
                 "expression": f"size(object.{owners}) <= 1",
                 "messageExpression": "'gpu-fabric is already installed by ' + "
                 f"oldObject.metadata.annotations[oldObject.{owners}[0]] + "
-                "', and a cluster has one GpuPassthroughCluster; add a GpuPool instead, or destroy that one first'",
+                f"', {_ONE_OWNER}'",
             },
         ],
     }
+    if owner:
+        # Providers from 4.29 create instead. They hide "already exists" from a preview, and then advise adopting.
+        spec["validations"].append(
+            {
+                "expression": f"request.operation != 'CREATE' || object.{owners}.all(k, k == '{owner_key(owner)}')",
+                "message": f"gpu-fabric is already installed by {owner}, {_ONE_OWNER}",
+            }
+        )
     return _named("namespace", ("policy", "policy-binding"), admission_policy(names.INSTALLATION, "installation", spec))
 
 

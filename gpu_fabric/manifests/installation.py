@@ -1,6 +1,6 @@
 """The objects that a cluster has once."""
 
-from gpu_fabric.manifests import access, crds, monitoring, workloads
+from gpu_fabric.manifests import access, crds, monitoring, quota, workloads
 from gpu_fabric.manifests.common import Object, kube_object
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
@@ -18,15 +18,16 @@ def workload_objects(installation: Installation) -> dict[str, Object]:
     }
 
 
-def foundation_objects(installation: Installation) -> dict[str, Object]:
-    """They depend on `namespace` and `kubevirt` alone."""
+def foundation_objects(installation: Installation, owner: str = "") -> dict[str, Object]:
+    """They depend on `namespace` and `kubevirt` alone. `owner` is the component and stack that declare them."""
     namespace = kube_object("v1", "Namespace", installation.namespace, "namespace")
     namespace["metadata"]["labels"] |= {
         f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "audit", "warn")
     }
     return {
         "namespace": namespace,
-        **access.single_installation(installation),
+        "priority-quota": quota.priority_quota(installation.namespace),
+        **access.single_installation(installation, owner),
         **access.controller_access(installation),
         **access.agent_access(installation),
         # The controller's finalizers on it keep the whole installation in place until the last pool has gone.

@@ -12,7 +12,7 @@ from pulumi.runtime.stack import wait_for_rpcs
 from pulumi.runtime.sync_await import _sync_await
 
 from gpu_fabric.manifests.cluster import render
-from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec import ClusterSpec, names
 from pulumi_gpu_fabric import DraDriver, FabricManagerPolicy, GpuPassthroughCluster, GpuPool
 
 POOL = {"name": "hgx", "node_selector": {"example.com/pool": "hgx"}}
@@ -28,6 +28,8 @@ class Engine(mocks.Mocks):
         self.inputs, self.requests, self.logs = {}, {}, []
 
     def new_resource(self, args):
+        if args.resource_id and self.status is None:
+            return args.resource_id, {}
         if args.resource_id:
             return args.resource_id, {"metadata": {"name": args.resource_id}, "spec": LIVE_SPEC, "status": self.status}
         self.inputs[args.name] = args.inputs
@@ -37,14 +39,22 @@ class Engine(mocks.Mocks):
         raise AssertionError(args.token)
 
     def waits_for(self, name):
-        direct = {urn.rpartition("::")[2] for urn in self.requests[name].dependencies}
-        return direct.union(*(self.waits_for(other) for other in direct if other in self.requests))
+        found, pending = set(), [name]
+        while pending:
+            direct = {urn.rpartition("::")[2] for urn in self.requests[pending.pop()].dependencies}
+            pending += (direct - found) & self.requests.keys()
+            found |= direct
+        return found
 
 
 class Monitor(mocks.MockMonitor):
     def RegisterResource(self, request):  # noqa: N802
         self.mocks.requests[request.name] = request
         return super().RegisterResource(request)
+
+    def ReadResource(self, request):  # noqa: N802
+        self.mocks.requests[request.name] = request
+        return super().ReadResource(request)
 
 
 @pytest.fixture
@@ -76,7 +86,10 @@ def unknown():
     return pulumi.Output.from_input(None).apply(lambda _: pulumi.output.UNKNOWN)
 
 
-def without_pulumi_annotations(obj):
+def without_pulumi(obj):
+    """Less what only a Pulumi program can say: how to wait, and who the owner is."""
+    if obj["metadata"]["name"] == names.INSTALLATION and obj["kind"] == "ValidatingAdmissionPolicy":
+        assert "in stack project/stack" in obj["spec"]["validations"].pop()["message"]
     kept = {
         key: value
         for key, value in obj["metadata"].pop("annotations", {}).items()
@@ -97,7 +110,7 @@ def test_the_resources_are_the_objects_that_render_prints(run, wrap):
         return {"image": wrap("image:1"), "namespace": wrap("gpus"), "image_pull_secrets": wrap(["a"]), "pools": [pool]}
 
     engine = run(lambda: GpuPassthroughCluster("gpus", **arguments(wrap)).status)
-    made = [without_pulumi_annotations(each) for each in engine.inputs.values() if "kind" in each]
+    made = [without_pulumi(each) for each in engine.inputs.values() if "kind" in each]
     rendered = render(ClusterSpec.parse(arguments(lambda value: value)))
     assert len(made) == len(rendered)
     assert [obj for obj in rendered if obj not in made] == []
@@ -112,11 +125,11 @@ def test_child_names_never_change(run):
         POOL | {"name": "pods", "workload": "container"},
     ]
     engine = run(lambda: cluster(*pools).status)
-    names = {
+    made = {
         f"{r.parent.rpartition('::')[2]} > {r.name} ({r.type})" for r in engine.requests.values() if "gpus" in r.name
     }
     released = set(Path(__file__).with_name("child_names.txt").read_text().splitlines())
-    assert released - names == set()
+    assert released - made == set()
     assert len(released) > 40
 
 
@@ -172,7 +185,7 @@ def test_an_output_that_decides_what_exists_is_reported_with_the_other_mistakes(
 
 def test_a_failed_pool_fails_an_update_but_only_warns_a_preview(run):
     failed = SETTLED | {"phase": "Failed", "errors": ["node a: NoIommu"], "warnings": ["node b: Unreachable"]}
-    with pytest.raises(pulumi.RunError, match="node a: NoIommu"):
+    with pytest.raises(pulumi.RunError, match=r"node a: NoIommu\n.*`pulumi destroy`.*--run-program=false"):
         run(lambda: cluster(POOL).pools, status=failed)
     logs = run(lambda: cluster(POOL).status, status=failed, preview=True).logs
     assert logs == ["GpuPool hgx: node b: Unreachable", "GpuPool hgx has failed:\n  - node a: NoIommu"]
@@ -187,6 +200,32 @@ def test_wait_accepted_waits_for_nothing(run):
     engine = run(lambda: cluster(POOL, wait="accepted").status, status={"errors": ["never read"]})
     assert engine.result == {"hgx": {"phase": "Accepted"}}
     assert "waitFor" not in json.dumps(engine.inputs)
+
+
+@pytest.fixture
+def rendering(monkeypatch):
+    monkeypatch.setenv("PULUMI_CONFIG", json.dumps({"kubernetes:renderYamlToDirectory": "out"}))
+
+
+@pytest.mark.usefixtures("rendering")
+def test_a_default_provider_that_only_writes_files_is_not_read_from(run):
+    engine = run(lambda: cluster(POOL).status)
+    assert engine.result == {"hgx": {"phase": "Accepted"}}
+    assert "gpus-pool-hgx-status" not in engine.requests
+    with pytest.raises(pulumi.RunError, match="move it into the pool's `fabricManager` key"):
+        run(lambda: FabricManagerPolicy("nvlink", pool="hgx").status)
+
+    def with_a_cluster():
+        return cluster(POOL, opts=pulumi.ResourceOptions(provider=pulumi.ProviderResource("kubernetes", "prod"))).status
+
+    assert run(with_a_cluster).result["hgx"]["phase"] == "Ready"
+
+
+def test_an_explicit_provider_that_only_writes_files_shows_by_its_empty_reads(run):
+    (warning,) = run(lambda: cluster(POOL).status, status=None).logs
+    assert "with `renderYamlToDirectory`, set `wait: accepted`" in warning
+    with pytest.raises(pulumi.RunError, match="move it into the pool's `dra` key"):
+        run(lambda: DraDriver("dra", pool="hgx").status, status=None)
 
 
 def test_companions_on_their_own_follow_the_live_pool(run):
