@@ -1,4 +1,4 @@
-"""Requests to the API server. lightkube supplies the credentials and the connection."""
+"""Requests to the API server."""
 
 import json
 import random
@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx2
 from lightkube import ConfigError
-from lightkube.config import client_adapter
 
-from gpu_fabric.kube import config
+from gpu_fabric.kube import config, connection
+from gpu_fabric.kube.exec_plugin import LoginError
 from gpu_fabric.kube.kinds import Kind, kind_of
 
 Object = dict[str, Any]
@@ -29,21 +29,19 @@ class ApiError(Exception):
 
 
 class Api:
-    """Thread-safe. Without `kubeconfig` it uses $KUBECONFIG, the pod's service account, or ~/.kube/config."""
+    """Thread-safe. Without `kubeconfig` it uses $KUBECONFIG, ~/.kube/config, or the pod's service account."""
 
     def __init__(self, kubeconfig: Path | str | None = None, *, manager: str = "gpu-fabric", context: str = "") -> None:
         try:
-            single = config.load(kubeconfig, context)
-            timeout = httpx2.Timeout(_REQUEST_SECONDS)
-            loopback = "//127.0.0.1:" in single.cluster.server  # no proxy can reach it
-            self._http = client_adapter.Client(single, client_adapter.ConnectionParams(timeout, trust_env=not loopback))
+            found = config.load(kubeconfig, context)
+            self._http = connection.connect(found, httpx2.Timeout(_REQUEST_SECONDS))
         except Exception as error:  # a malformed file surfaces as whatever the parser tripped over
             raise ApiError(
                 0, f"no usable Kubernetes configuration ({error}); point KUBECONFIG at one, or see `gpu-fabric lab up`"
             ) from None
         self._http.headers["User-Agent"] = manager
         self._manager = manager
-        self.namespace: str = single.namespace  # the context's
+        self.namespace: str = found.parsed.namespace  # the context's
 
     def close(self) -> None:
         self._http.close()
@@ -84,6 +82,8 @@ class Api:
                         if event["type"] == "ERROR":
                             raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                         yield event["type"], event["object"]
+        except LoginError as error:
+            raise ApiError(401, str(error)) from None
         except (httpx2.HTTPError, ValueError, KeyError, TypeError) as error:
             raise self._unreachable(error) from None
 
@@ -139,6 +139,8 @@ class Api:
     def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:
         try:
             response = self._http.request(method, path, **options)
+        except LoginError as error:
+            raise ApiError(401, str(error)) from None
         except (httpx2.HTTPError, ConfigError, OSError) as error:
             raise self._unreachable(error) from None
         _raise_for_status(response)

@@ -57,6 +57,7 @@ def test_it_has_the_locked_versions_and_nothing_of_pulumi_or_the_lab(root):
     installed = {name.replace("_", "-"): version for name, _, version in folders}
     assert {"grpcio", "lightkube", "pydantic"} <= installed.keys()
     assert installed.items() <= LOCKED.items()
+    assert "kubernetes" not in installed
     assert not installed.keys() & {"boto3", "pip", "pulumi", "pulumi-kubernetes", "py-rattler", "rich", "trustme", "uv"}
     assert not (root / "opt/gpu-fabric/pulumi_gpu_fabric").exists()
     assert not (root / "source").exists()

@@ -214,7 +214,7 @@ def test_kubeconfig_files_merge_as_for_kubectl(tmp_path, monkeypatch):
     first.write_text(json.dumps({"users": [{"name": "one", "user": {"token": "first"}}]}))
     second.write_text(json.dumps(kubeconfig("https://127.0.0.1:1", **{"certificate-authority": "ca.crt"})))
     monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent:{first}::{second}")
-    found = config.load(None, "")
+    found = config.load(None, "").parsed
     assert (found.user.token, found.namespace) == ("first", "team")
     assert found.cluster.certificate_auth == str(tmp_path / "other/ca.crt")
-    assert config.load(second, "").user.token == "t"
+    assert config.load(second, "").parsed.user.token == "t"
