@@ -44,3 +44,12 @@ def control_plane():
 
     with running_control_plane() as plane:
         yield plane
+
+
+@pytest.fixture(scope="session")
+def builder():
+    """A store of images that holds ours, built from the Containerfile."""
+    from tests.image.builder import built_image
+
+    with built_image() as builder:
+        yield builder
