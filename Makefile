@@ -4,9 +4,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WORKERS ?= 2
 
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test quick lint format generated install
+.PHONY: demo test quick whole-stack lint format generated install
 
 demo: $(INSTALLED) ## The whole life of a stack, against a real control plane and simulated GPU nodes
 	$(BIN)/gpu-fabric demo
@@ -16,6 +18,11 @@ test: $(INSTALLED) ## Every test
 
 quick: $(INSTALLED) ## The tests that need no control plane, emulator or kubelet
 	$(BIN)/pytest --numprocesses $(WORKERS) -q -m "not slow" $(ARGS)
+
+# Root is for the packages and for building the image. With CI set, a missing tool fails instead of skipping.
+whole-stack: $(INSTALLED) ## From `pulumi up` to a real QEMU guest that lists its GPUs, on an emulated host
+	$(AS_ROOT) bash .ci/install-packages image kubelet vm
+	$(AS_ROOT) env CI=true $(BIN)/pytest -q -p no:cacheprovider tests/whole_stack
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -12,6 +12,7 @@ import time
 from gpu_fabric.kube import kinds
 from tests.image.builder import BASE, IMAGE, built_image
 from tests.image.shipped import POOL, SHARED, running_cluster
+from tests.kubelet import cgroups
 
 _SETTLING_SECONDS = 15
 _TENANT_SIZES = (4, 2, 1, 1)
@@ -20,7 +21,10 @@ _BARE_PYTHON = {"name": "main", "image": IMAGE, "command": ["python3", "-c", "im
 
 def _cpu_seconds(cluster, pod) -> float:
     """The cgroup's count, which includes children that have ended."""
-    return int(cluster.read(cluster.cgroup(pod, "cpuacct") / "cpuacct.usage")) / 1e9
+    folder = cluster.cgroup(pod, "cpuacct")
+    if cgroups.is_v2():
+        return int(re.search(r"usage_usec (\d+)", cluster.read(folder / "cpu.stat"))[1]) / 1e6
+    return int(cluster.read(folder / "cpuacct.usage")) / 1e9
 
 
 def _mib(cluster, pod, field: str) -> float:

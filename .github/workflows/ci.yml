@@ -10,12 +10,19 @@ permissions:
 
 jobs:
   ci:
-    # Debian 12 with cgroup v1 and sudo, which the kubelet tests need.
-    runs-on: [self-hosted, linux, x64]
-    if: github.event.pull_request.head.repo.fork != true
-    timeout-minutes: 60
+    runs-on: ubuntu-latest
+    # The emulated host is made of Debian 12's packages. The kubelet tests make namespaces and cgroups, and the image
+    # store's overlay mounts cannot lie on the container's own.
+    container:
+      image: debian:12
+      options: --privileged --cgroupns=host --init --volume /tmp
+    timeout-minutes: 90
     steps:
+      - run: apt-get update -qq && apt-get install -qq --no-install-recommends ca-certificates git make python3 zstd
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade test installs the last release
+      - run: git config --global --add safe.directory '*'
       - uses: actions/cache@v4
         with:
           path: ~/.cache/gpu-fabric

@@ -16,6 +16,8 @@ from gpu_fabric.lab import programs
 from gpu_fabric.lab.console import LabError
 from gpu_fabric.lab.processes import Processes, free_ports, wait_for
 
+SERVICE_ADDRESS = "10.0.0.1"  # of the `kubernetes` Service, where pods look for the API server
+
 _LONGEST_SCRATCH_PARENT = 16  # a node's sockets live below it, and a socket's path holds 108 bytes
 
 
@@ -110,7 +112,7 @@ class ControlPlane:
     def _write_credentials(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         authority = trustme.CA()
-        server = authority.issue_cert("127.0.0.1")
+        server = authority.issue_cert("127.0.0.1", SERVICE_ADDRESS)
         authority.cert_pem.write_to_path(self.folder / "ca.crt")
         server.cert_chain_pems[0].write_to_path(self.folder / "server.crt")
         server.private_key_pem.write_to_path(self.folder / "server.key")

@@ -13,8 +13,10 @@ from gpu_fabric.manifests.cluster import render
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
 from tests.image.builder import IMAGE
+from tests.kubelet import cgroups
 from tests.kubelet.installation import make_board
-from tests.kubelet.node import NODE, running_node
+from tests.kubelet.namespaces import running_node
+from tests.kubelet.node import NODE
 
 POOL = "hgx"
 SHARED = {"mode": "shared-nvswitch", "driver": {"source": "host"}}
@@ -84,7 +86,7 @@ class Cluster:
         except Exception as error:
             error.add_note(json.dumps([pool.get("status") for pool in self.api.items(kinds.GPU_POOL)]))
             error.add_note(json.dumps([pod["status"] for pod in self.api.items(kinds.POD, names.DEFAULT_NAMESPACE)]))
-            error.add_note(self.node.run("sh", "-c", "tail -n 30 /var/log/pods/*/*/*.log", check=False).stdout)
+            error.add_note(self.node.logs())
             raise
 
     def pod(self, component):
@@ -110,7 +112,8 @@ class Cluster:
     def cgroup(self, pod, controller):
         """The folder of the cgroup of the pod's one container."""
         container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-        found = self.node.run("sh", "-c", f"ls -d /sys/fs/cgroup/*{controller}*/kubepods/*/pod*/{container}")
+        hierarchy = "/sys/fs/cgroup" if cgroups.is_v2() else f"/sys/fs/cgroup/*{controller}*"
+        found = self.node.run("sh", "-c", f"ls -d {hierarchy}/kubepods/*/pod*/{container}")
         return Path(found.stdout.strip())
 
     def processes(self, pod):

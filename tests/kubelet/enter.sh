@@ -3,20 +3,24 @@
 # Usage: enter.sh FOLDER HOST_ROOT NODE_NAME NODE_ADDRESS
 set -euo pipefail
 folder=$1 host_root=$2
-[ $$ = 1 ] || { echo "run this through unshare, as tests/kubelet/node.py does" >&2; exit 2; }
+[ $$ = 1 ] || { echo "run this through unshare, as tests/kubelet/namespaces.py does" >&2; exit 2; }
 
 umount -l /sys
 mount -t sysfs -o ro sysfs /sys
-mount -t tmpfs tmpfs /sys/fs/cgroup
-while IFS=: read -r _ controllers _; do
-  if [ -n "$controllers" ]; then
-    mkdir "/sys/fs/cgroup/${controllers#name=}"
-    mount -t cgroup -o "${controllers/name=/none,name=}" cgroup "/sys/fs/cgroup/${controllers#name=}"
-  else
-    mkdir /sys/fs/cgroup/unified
-    mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified
-  fi
-done </proc/self/cgroup
+if grep -qv "^0::" /proc/self/cgroup; then  # cgroup v1: a hierarchy for each controller
+  mount -t tmpfs tmpfs /sys/fs/cgroup
+  while IFS=: read -r _ controllers _; do
+    if [ -n "$controllers" ]; then
+      mkdir "/sys/fs/cgroup/${controllers#name=}"
+      mount -t cgroup -o "${controllers/name=/none,name=}" cgroup "/sys/fs/cgroup/${controllers#name=}"
+    else
+      mkdir /sys/fs/cgroup/unified
+      mount -t cgroup2 cgroup2 /sys/fs/cgroup/unified
+    fi
+  done </proc/self/cgroup
+else
+  mount -t cgroup2 cgroup2 /sys/fs/cgroup
+fi
 
 # A /dev of its own, which has room for pretend vfio nodes and shows no real device to a privileged pod.
 mkdir "$folder/dev"

@@ -16,7 +16,8 @@ from gpu_fabric.lab.processes import free_ports, wait_for
 from gpu_fabric.manifests.cluster import render
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
-from tests.kubelet.node import IMAGE, NODE
+from tests.kubelet.node import NODE
+from tests.kubelet.workload import IMAGE
 
 POOL = "hgx"
 _BOOT_ID = "proc/sys/kernel/random/boot_id"

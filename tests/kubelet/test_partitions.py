@@ -13,7 +13,7 @@ from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.publish import ledger, pod_resources, wire
 from tests.kubelet.installation import POOL, Installation, make_board
-from tests.kubelet.node import running_node
+from tests.kubelet.namespaces import running_node
 
 pytestmark = [pytest.mark.kubelet, pytest.mark.xdist_group("kubelet")]
 

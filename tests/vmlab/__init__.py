@@ -28,7 +28,9 @@ from pathlib import Path
 from tests.vmlab import image
 from tests.vmlab.image import KERNELS, LabError, unpacked
 
-__all__ = ["KERNELS", "Guest", "LabError", "boot", "missing", "precompile", "require", "run", "unpacked"]
+__all__ = ["ADDRESS", "KERNELS", "Guest", "LabError", "boot", "missing", "precompile", "require", "run", "unpacked"]
+
+ADDRESS = "10.0.2.15"  # the guest's own, if it has `ports`
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 # What sits behind one root port: a "device ID/class" for each function. The nth card is on bus n.
@@ -81,6 +83,10 @@ class Guest:
     def call(self, module, function, *arguments, timeout=300):
         """Call a function in the guest's one Python process, where imports are paid once. Values travel as JSON."""
         return self._ask(timeout, "call", module, function, arguments)
+
+    def forward(self, port, *address):
+        """Serve one of the `ports` that the guest was booted with at this host and port of the guest's."""
+        self._ask(60, "forward", port, address)
 
     def console(self):
         return self._console.read_text(errors="replace") if self._console.exists() else ""
@@ -157,7 +163,7 @@ def boot(
             try:
                 guest = Guest(process, work / "console")
                 for port in ports:
-                    guest._ask(60, "forward", port)
+                    guest.forward(port, "127.0.0.1", port)
                 yield guest
             finally:
                 process.kill()
@@ -207,4 +213,4 @@ def _add_network(qemu, setup, ports, busybox):
         forwards = (f"guestfwd=tcp:10.0.2.100:{port}-cmd:{busybox} nc 127.0.0.1 {port}" for port in ports)
         qemu += ["-netdev", ",".join(["user,id=net,restrict=on,ipv6=off", *forwards])]
         qemu += ["-device", "virtio-net-pci,netdev=net,addr=1d,romfile="]
-        setup += ["modprobe virtio_net", "ip addr add 10.0.2.15/24 dev eth0", "ip link set eth0 up"]
+        setup += ["modprobe virtio_net", f"ip addr add {ADDRESS}/24 dev eth0", "ip link set eth0 up"]

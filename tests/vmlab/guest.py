@@ -22,8 +22,8 @@ def _call(module, name, arguments):
     return getattr(importlib.import_module(module), name)(*arguments)
 
 
-def _forward(port):
-    """Make the outer machine's loopback port appear on the guest's."""
+def _forward(port, address):
+    """Make the outer machine's loopback port appear at this host and port of the guest."""
     import socket
     import threading
 
@@ -41,7 +41,7 @@ def _forward(port):
             for pair in ((inside, outside), (outside, inside)):
                 threading.Thread(target=pump, args=pair, daemon=True).start()
 
-    threading.Thread(target=accept, args=[socket.create_server(("127.0.0.1", port))], daemon=True).start()
+    threading.Thread(target=accept, args=[socket.create_server(tuple(address))], daemon=True).start()
 
 
 def _main():

@@ -17,7 +17,11 @@ CACHE = Path(
 ).resolve()
 
 _HERE = Path(__file__).resolve().parent
-_MODULES = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "vfio_pci", "vfio_iommu_type1", "pci_stub"]
+_MODULES = [
+    *("virtio_pci", "virtio_net", "9pnet_virtio", "9p"),
+    *("vfio_pci", "vfio_iommu_type1", "pci_stub"),
+    *("overlay", "veth"),  # for containers
+]
 
 
 class LabError(Exception):
