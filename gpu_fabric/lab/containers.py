@@ -1,7 +1,9 @@
 """A pod's first container as a process, with the command, environment and token that its manifest gives."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpu_fabric.kube.api import Object
@@ -19,6 +21,18 @@ _DAEMONS = ("agent", "controller")
 # These name a place on the node, so a manifest's value is never passed on.
 _PLACES = ("--host-root", "--state-dir", "--listen")
 _INHERITED = ("PATH", "HOME", "LANG", "PYTHONPATH", "TMPDIR")
+_OWN_PROGRAM = (*PYTHON, "-m", "gpu_fabric")
+_program_by_image: dict[str, Sequence[str]] = {}
+
+
+@contextlib.contextmanager
+def image(reference: str, program: Sequence[str]) -> Iterator[None]:
+    """Meanwhile, `gpu-fabric` in that image is `program`, such as an earlier release. It gets the public flags."""
+    _program_by_image[reference] = program
+    try:
+        yield
+    finally:
+        del _program_by_image[reference]
 
 
 def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str], dict[str, str]] | None:
@@ -41,8 +55,9 @@ def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str]
         if host_root is None or places.get("--host-root") not in _host_mounts(pod):
             return [*PYTHON, "-c", "raise SystemExit('this pod mounts no simulated host')"], inherited
         forced.append(f"--host-root={host_root}")
+    program = _program_by_image.get(container["image"], _OWN_PROGRAM)
     # Ours come first, where no option that lacks its value can swallow them.
-    return [*PYTHON, "-m", "gpu_fabric", words[1], *forced, *rest], inherited | env
+    return [*program, words[1], *forced, *rest], inherited | env
 
 
 def readiness_url(pod: Object, address: str) -> str | None:

@@ -1,0 +1,181 @@
+selector:
+  matchLabels: {app.kubernetes.io/name: gpu-fabric-driver-hgx}
+template:
+  metadata:
+    annotations: {gpu-fabric.io/revision: 856bb02da5d48ebf}
+    labels: {app.kubernetes.io/component: driver, app.kubernetes.io/name: gpu-fabric-driver-hgx, app.kubernetes.io/part-of: gpu-fabric}
+  spec:
+    automountServiceAccountToken: false
+    containers:
+    - command:
+      - sh
+      - -c
+      - |
+        root="${GPU_FABRIC_ROOT:-}"
+        # Resuming with nothing to resume is an error, so it is decided anew for every start.
+        restart_mode() {
+          if [ -s "$root/run/nvidia-fabricmanager/fabricmanager.state" ] && grep -qs '"id"' "$root/run/nvidia-fabricmanager/gpu-fabric-partitions.json"; then echo 1; else echo 0; fi
+        }
+        set_restart_mode() {
+          sed -i --follow-symlinks "s/^FABRIC_MODE_RESTART=[0-9]*/FABRIC_MODE_RESTART=`restart_mode`/" "$1"
+        }
+        daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
+        has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
+        has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+        fabric_manager_runs() {
+          pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
+        }
+        wrappers="$root/tmp/gpu-fabric"
+        mkdir -p "$wrappers"
+        cat > "$wrappers/nvidia-persistenced" <<'END'
+        #!/bin/sh
+        PATH="${PATH#*:}"
+        nvidia-persistenced "$@" || true
+        END
+        cat > "$wrappers/nvidia-smi" <<'END'
+        #!/bin/sh
+        PATH="${PATH#*:}"
+        [ "$*" = -r ] || exec nvidia-smi "$@"
+        [ "$NVFM_CONFIG_FABRIC_MODE_RESTART" = 1 ] || nvidia-smi -r || true
+        END
+        chmod +x "$wrappers"/*
+        config="${root:+$root/run/nvidia/driver}/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+        start_fabric_manager() {
+          set_restart_mode "$config"
+          if has_nvlink5; then
+            for action in stop start; do
+              nvidia-fabricmanager-start.sh --mode $action --fm-config-file "$config" --fm-pid-file /run/nvidia-fabricmanager/nv-fabricmanager.pid \
+                --nvlsm-config-file /usr/share/nvidia/nvlsm/nvlsm.conf --nvlsm-pid-file /run/nvidia-fabricmanager/nvlsm.pid
+            done
+          else
+            nv-fabricmanager -c "$config"
+          fi
+        }
+        rm -f "$root/run/nvidia/validations/.driver-daemons-status"
+        main=`exec sh -c 'echo $PPID'`
+        while sleep 2 && kill -0 "$main" 2>/dev/null; do
+          if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
+        done &
+        NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode`
+        export NVFM_CONFIG_FABRIC_MODE_RESTART
+        PATH="$wrappers:$PATH"
+        exec nvidia-driver init
+      env:
+      - name: NODE_NAME
+        valueFrom:
+          fieldRef: {fieldPath: spec.nodeName}
+      - name: NODE_IP
+        valueFrom:
+          fieldRef: {fieldPath: status.hostIP}
+      - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+      - {name: KERNEL_MODULE_TYPE, value: auto}
+      - {name: DRIVER_CONFIG_DIGEST, value: 76075c4826267bf9}
+      - {name: NVFM_CONFIG_FABRIC_MODE, value: '1'}
+      - {name: NVFM_CONFIG_FM_CMD_UNIX_SOCKET_PATH, value: /run/nvidia-fabricmanager/socket}
+      - {name: NVFM_CONFIG_STATE_FILE_NAME, value: /run/nvidia-fabricmanager/fabricmanager.state}
+      image: nvcr.io/nvidia/driver:595.91.07-ubuntu24.04
+      imagePullPolicy: IfNotPresent
+      lifecycle:
+        preStop:
+          exec:
+            command: [sh, -c, 'echo NotReady > "${GPU_FABRIC_ROOT:-}/run/nvidia/validations/.driver-daemons-status" || true']
+      name: driver
+      readinessProbe:
+        exec:
+          command:
+          - sh
+          - -c
+          - |
+            root="${GPU_FABRIC_ROOT:-}"
+            daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
+            has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
+            has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+            fabric_manager_runs() {
+              pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
+            }
+            fail() { echo "$1"; exit 1; }
+            [ -f "$root/sys/module/nvidia/refcnt" ] || fail "the nvidia module is not loaded"
+            if [ -e "$root/run/nvidia/validations/.driver-daemons-status" ]; then
+              daemons_ready || fail "the driver's daemons have not started"
+            else  # older images write no status, but all of them mount their root last
+              [ -e "$root/run/nvidia/driver/usr/bin/nvidia-smi" ] || fail "the driver is still being installed"
+            fi
+            if has_switches || [ "${NVFM_CONFIG_FABRIC_MODE:-0}" = 1 ]; then
+              fabric_manager_runs || fail "Fabric Manager is not running"
+            fi
+        periodSeconds: 5
+        timeoutSeconds: 10
+      resources:
+        requests: {cpu: 100m, memory: 256Mi}
+      securityContext:
+        privileged: true
+        seLinuxOptions: {level: s0}
+      startupProbe:
+        exec:
+          command:
+          - sh
+          - -c
+          - |
+            root="${GPU_FABRIC_ROOT:-}"
+            daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
+            has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
+            has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+            fabric_manager_runs() {
+              pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
+            }
+            fail() { echo "$1"; exit 1; }
+            [ -f "$root/sys/module/nvidia/refcnt" ] || fail "the nvidia module is not loaded"
+            if [ -e "$root/run/nvidia/validations/.driver-daemons-status" ]; then
+              daemons_ready || fail "the driver's daemons have not started"
+            else  # older images write no status, but all of them mount their root last
+              [ -e "$root/run/nvidia/driver/usr/bin/nvidia-smi" ] || fail "the driver is still being installed"
+            fi
+            if has_switches || [ "${NVFM_CONFIG_FABRIC_MODE:-0}" = 1 ]; then
+              fabric_manager_runs || fail "Fabric Manager is not running"
+            fi
+        failureThreshold: 17280
+        periodSeconds: 5
+        timeoutSeconds: 10
+      volumeMounts:
+      - {mountPath: /run/nvidia, mountPropagation: Bidirectional, name: run-nvidia}
+      - {mountPath: /run/nvidia-fabricmanager, name: run-fabric-manager}
+      - {mountPath: /run/nvidia-topologyd, name: run-topologyd}
+      - {mountPath: /var/log, name: var-log}
+      - {mountPath: /dev/log, name: dev-log}
+      - {mountPath: /host-etc/os-release, name: os-release, readOnly: true}
+      - {mountPath: /run/mellanox/drivers, mountPropagation: HostToContainer, name: mellanox-drivers}
+      - {mountPath: /run/mellanox/drivers/usr/src, mountPropagation: HostToContainer, name: mellanox-sources}
+      - {mountPath: /sys/devices/system, name: system-devices}
+      - {mountPath: /sys/module/firmware_class/parameters/path, name: firmware-search-path}
+      - {mountPath: /lib/firmware, name: firmware}
+    hostPID: true
+    nodeSelector: {gpu-fabric.io/driver: gpu-fabric-driver-hgx}
+    priorityClassName: system-node-critical
+    serviceAccountName: gpu-fabric-driver-hgx
+    terminationGracePeriodSeconds: 120
+    tolerations:
+    - {operator: Exists}
+    volumes:
+    - hostPath: {path: /run/nvidia, type: DirectoryOrCreate}
+      name: run-nvidia
+    - hostPath: {path: /run/nvidia-fabricmanager, type: DirectoryOrCreate}
+      name: run-fabric-manager
+    - hostPath: {path: /run/nvidia-topologyd, type: DirectoryOrCreate}
+      name: run-topologyd
+    - hostPath: {path: /var/log}
+      name: var-log
+    - hostPath: {path: /dev/log}
+      name: dev-log
+    - hostPath: {path: /etc/os-release}
+      name: os-release
+    - hostPath: {path: /run/mellanox/drivers, type: DirectoryOrCreate}
+      name: mellanox-drivers
+    - hostPath: {path: /run/mellanox/drivers/usr/src, type: DirectoryOrCreate}
+      name: mellanox-sources
+    - hostPath: {path: /sys/devices/system, type: Directory}
+      name: system-devices
+    - hostPath: {path: /sys/module/firmware_class/parameters/path}
+      name: firmware-search-path
+    - hostPath: {path: /run/nvidia/driver/lib/firmware, type: DirectoryOrCreate}
+      name: firmware
+updateStrategy: {type: OnDelete}

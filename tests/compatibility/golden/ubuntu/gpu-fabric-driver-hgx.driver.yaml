@@ -1,0 +1,1 @@
+../hgx-shared/gpu-fabric-driver-hgx.driver.yaml
