@@ -100,6 +100,7 @@ def test_an_upgrade_is_paced_and_disturbs_nothing(tmp_path, changes):
             assert programs(installation, "agent") == dict.fromkeys(installation.hosts, new) | {"shared": old}
             assert list(programs(installation, "controller").values()) == [new]
             assert (has_new_key("plain-1"), has_new_key("shared")) == (True, not changes)
+            assert {obj["spec"]["intent"] for obj in gpu_nodes} == {"Serve"}, "a node was drained"
             assert untouchable(installation) == before
 
             lab.api.patch(kinds.GPU_POOL, "shared", {"spec": {"paused": False}})
