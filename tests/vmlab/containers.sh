@@ -9,6 +9,9 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devpts devpts /dev/pts
 for folder in /run /var/lib; do mount -t tmpfs tmpfs "$folder"; done
 ln -s /run /var/run
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
 mount --make-rshared /
 
 echo "127.0.0.1 localhost" >/etc/hosts
