@@ -10,23 +10,21 @@ import typing
 
 import pydantic
 
-# Every package that has an `__all__`, and the modules that users import from or get values of.
+_INNER = {
+    "cli": "binding commands device_options fabric host_options insight inspection",
+    "controller": "gpu_operator kubevirt",
+    "lab.hardware": "host machines",
+    "manifests": "driver kubevirt publishers vm vm_pool",
+    "pci": "address binder diagnosis groups holders inventory report selection",
+    "spec": "fabric files resources",
+}
+_OUTER = "cli fabric host lab.hardware lab.nvidia node_image node_image.aws outcome pci publish spec"
+# Every module of the first release that has an `__all__`, but for five that no package exported and that only served
+# the insides of a command or of the agent: cli.hosts, cli.moving, cli.shortcut, agent.fabric and agent.publishing.
 MODULES = (
-    "pulumi_gpu_fabric",
-    "pulumi_gpu_fabric.args",
-    "pulumi_gpu_fabric.stack",
-    "pulumi_gpu_fabric.virtual_machine",
-    "gpu_fabric.cli",
-    "gpu_fabric.fabric",
-    "gpu_fabric.host",
-    "gpu_fabric.lab.hardware",
-    "gpu_fabric.lab.nvidia",
-    "gpu_fabric.node_image",
-    "gpu_fabric.node_image.aws",
-    "gpu_fabric.outcome",
-    "gpu_fabric.pci",
-    "gpu_fabric.publish",
-    "gpu_fabric.spec",
+    *(f"pulumi_gpu_fabric{name}" for name in ("", ".args", ".stack", ".virtual_machine")),
+    *(f"gpu_fabric.{name}" for name in _OUTER.split()),
+    *(f"gpu_fabric.{package}.{name}" for package, names in _INNER.items() for name in names.split()),
 )
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__")
 
