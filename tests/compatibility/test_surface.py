@@ -1,5 +1,7 @@
 """A program written against the first release still runs. test_upgrade.py checks the part that needs a cluster."""
 
+import re
+
 import pytest
 
 from gpu_fabric import pci
@@ -19,7 +21,7 @@ def test_a_break_in_the_code_is_found(monkeypatch):
     monkeypatch.setattr(pci, "is_vfio", lambda name: False)
     monkeypatch.setattr(pci, "__all__", [name for name in pci.__all__ if name != "Move"])
     released = {
-        subject: members for subject, members in RELEASED.items() if subject.startswith("python gpu_fabric.pci")
+        key: members for key, members in RELEASED.items() if re.match(r"python gpu_fabric\.pci($|\.[A-Z])", key)
     }
     assert surface.breaks(released, python_names.collect(["gpu_fabric.pci"])) == [
         "python gpu_fabric.pci: Move is gone",
