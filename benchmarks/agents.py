@@ -14,11 +14,11 @@ from unittest import mock
 
 from gpu_fabric.agent import loop
 from gpu_fabric.agent.node import Node
+from gpu_fabric.api.gpu_node import GpuNodeSpec
 from gpu_fabric.kube.api import Api
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.spec import names
-from gpu_fabric.spec.node import GpuNodeSpec
 
 
 def record(folder, pool):

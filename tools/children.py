@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
-from gpu_fabric.manifests import installation, vm, wanted
+from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest import vm
+from gpu_fabric.manifests.guest.pool import pool_output
+from gpu_fabric.manifests.installation import objects as installation
 from gpu_fabric.spec.cluster import Installation
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from gpu_fabric.spec.standalone import StandalonePool
-from gpu_fabric.spec.vm import VirtualMachineSpec
 
 Row = tuple[str, str, str]
 

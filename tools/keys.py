@@ -16,11 +16,11 @@ from pydantic_core import to_jsonable_python
 
 import pulumi_gpu_fabric as components
 from gpu_fabric.spec import ClusterSpec
-from gpu_fabric.spec.model import Model
-from gpu_fabric.spec.openapi import structural_schema
+from gpu_fabric.spec.base.model import Model
+from gpu_fabric.spec.base.openapi import structural_schema
+from gpu_fabric.spec.guest.pool import PoolOutput
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
-from gpu_fabric.spec.vm import VirtualMachineSpec
-from gpu_fabric.spec.vm_pool import PoolOutput
 from pulumi_gpu_fabric._inputs import decides_what_exists
 
 Schema = dict[str, Any]

@@ -6,7 +6,7 @@ import typing
 from typing import Annotated, Literal, get_args, get_origin
 
 from gpu_fabric.spec import ClusterSpec
-from gpu_fabric.spec.model import Model
+from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
 from pulumi_gpu_fabric._inputs import decides_what_exists
 from tools.keys import one_line, type_name

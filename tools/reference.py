@@ -9,8 +9,8 @@ import click
 
 from gpu_fabric.cli.commands import root
 from gpu_fabric.spec import files
-from gpu_fabric.spec.vm import KataPodSpec
-from gpu_fabric.spec.vm_pool import PoolOutput
+from gpu_fabric.spec.guest.pool import PoolOutput
+from gpu_fabric.spec.guest.vm import KataPodSpec
 from tools import children
 from tools.keys import MODEL_BY_COMPONENT, Key, Schema, keys_of, one_line, outputs_of
 

@@ -8,7 +8,7 @@ import pulumi
 
 from gpu_fabric import node_image
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.spec import PoolSpec, SpecError
 from gpu_fabric.spec.standalone import StandalonePool
 from pulumi_gpu_fabric._inputs import Arguments

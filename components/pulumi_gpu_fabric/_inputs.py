@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import pulumi
 
+from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec import Problem, SpecError
-from gpu_fabric.spec.model import Model, fold
-from gpu_fabric.spec.problems import KeyPath
+from gpu_fabric.spec.base.model import Model, fold
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")

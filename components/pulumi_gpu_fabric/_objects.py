@@ -7,11 +7,11 @@ from typing import Any
 
 import pulumi
 
+from gpu_fabric.api.gpu_pool import SETTLED
 from gpu_fabric.manifests.cluster import stage
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Placement
-from gpu_fabric.spec.wanted import SETTLED
 from pulumi_gpu_fabric._inputs import PENDING
 
 Objects = Mapping[str, Object]

@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import pulumi
 
+from gpu_fabric.api.gpu_pool import SETTLED
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec.cluster import Placement
-from gpu_fabric.spec.wanted import SETTLED
 from pulumi_gpu_fabric import _objects
 
 T = TypeVar("T")

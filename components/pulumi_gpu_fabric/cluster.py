@@ -5,11 +5,13 @@ from typing import Any, Unpack, cast
 
 import pulumi
 
-from gpu_fabric.manifests import access, crds, installation, monitoring
 from gpu_fabric.manifests.common import Object, revision_of
+from gpu_fabric.manifests.installation import access, crds
+from gpu_fabric.manifests.installation import objects as installation
+from gpu_fabric.manifests.monitoring import objects as monitoring
 from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.base.model import Model, fold
 from gpu_fabric.spec.cluster import Installation, Placement
-from gpu_fabric.spec.model import Model, fold
 from gpu_fabric.spec.standalone import StandalonePool
 from pulumi_gpu_fabric import _inputs, _objects, _registry
 from pulumi_gpu_fabric._component import Component, WithinCluster

@@ -5,13 +5,13 @@ from typing import Any, Unpack
 
 import pulumi
 
-from gpu_fabric.manifests import wanted
+from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.publishers import dra_objects
 from gpu_fabric.spec import PoolSpec, SpecError
+from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.cluster import Placement
 from gpu_fabric.spec.fabric import FabricManagerSettings
-from gpu_fabric.spec.model import Model
 from gpu_fabric.spec.publishing import DraSettings
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy
 from pulumi_gpu_fabric import _inputs, _objects, _registry, _verdict

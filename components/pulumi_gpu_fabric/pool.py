@@ -4,7 +4,7 @@ from typing import Any, Unpack, cast
 
 import pulumi
 
-from gpu_fabric.manifests import wanted
+from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.spec import PoolSpec
 from gpu_fabric.spec.standalone import StandalonePool
 from pulumi_gpu_fabric import _inputs, _objects, _registry, _verdict

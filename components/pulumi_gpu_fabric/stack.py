@@ -7,8 +7,8 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config
 
+from gpu_fabric.problems import KeyPath, SpecError
 from gpu_fabric.spec.files import stack_keys
-from gpu_fabric.spec.problems import KeyPath, SpecError
 from pulumi_gpu_fabric._inputs import decides_what_exists
 from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
 

@@ -6,12 +6,12 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 import pulumi
 from pulumi import Input
 
-from gpu_fabric.manifests import vm as manifests
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.manifests.dra_classes import DRA_API
-from gpu_fabric.spec.model import fold
-from gpu_fabric.spec.problems import KeyPath
-from gpu_fabric.spec.vm import KataPodSpec, VirtualMachineSpec
+from gpu_fabric.manifests.guest import vm as manifests
+from gpu_fabric.manifests.publishers.dra_classes import DRA_API
+from gpu_fabric.problems import KeyPath
+from gpu_fabric.spec.base.model import fold
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from pulumi_gpu_fabric import _inputs, _registry
 from pulumi_gpu_fabric._component import Component
 from pulumi_gpu_fabric._objects import KubeObject, joined

@@ -8,7 +8,7 @@ from gpu_fabric import pci
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.spec import PoolSpec, roles
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _log = logging.getLogger(__name__)
 

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_fabric.agent import binding, fabric_checks
-from gpu_fabric.agent.fabric_modules import ModuleMapKeeper
+from gpu_fabric import hardware
+from gpu_fabric.agent import binding
 from gpu_fabric.agent.fabric_pacing import OneAtATime, Wait
-from gpu_fabric.agent.fabric_setup import Setup
-from gpu_fabric.fabric import Board, Daemon, Driver, FabricError, files, paths
+from gpu_fabric.fabric import Board, Daemon, Driver, FabricError, checks, files, paths
+from gpu_fabric.fabric.module_reader import ModuleMapKeeper
+from gpu_fabric.fabric.setup import Setup
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Binder, Inventory, select, usable_groups
-from gpu_fabric.spec import PoolSpec, fabric_boards, fabric_rules, roles
+from gpu_fabric.spec import PoolSpec, roles
 from gpu_fabric.spec.fabric import FabricManagerSettings, FabricMode, FabricStatus
+from gpu_fabric.spec.rules import fabric as fabric_rules
 
 __all__ = ["FabricSteps"]
 
@@ -118,10 +120,10 @@ class FabricSteps:
             if whole_board and not all(switch.on_vfio for switch in inventory.nvswitches):
                 self._setup.stop_for_passthrough()
             self._driver_wait.end()
-            warning = f"Mode full-passthrough: {fabric_boards.PART_OF_BOARD_WARNING}."
+            warning = f"Mode full-passthrough: {hardware.PART_OF_BOARD_WARNING}."
             return Outcome("done", "FullPassthrough", warnings=(warning,)) if has_board else _NOT_NEEDED
 
-        fabric_checks.check_board(inventory, settings)
+        checks.check_board(inventory, settings)
         self._setup.begin(settings)
         driver, board = self._open(settings.driver_source)
         self._shared = settings.mode == "shared-nvswitch"
@@ -144,7 +146,7 @@ class FabricSteps:
         if settings is None:
             return _NOT_NEEDED
         driver, board = self._open(settings.driver_source)
-        fabric_checks.check_driver(driver, inventory, settings)
+        checks.check_driver(driver, inventory, settings)
         self._read_back(settings, driver, board, inventory)
         if roles.binder(pool) == "agent":
             wanted = select(inventory, binding.selection_of(pool, inventory)).addresses
@@ -178,8 +180,8 @@ class FabricSteps:
         return self._fabric
 
     def _bring_up(self, settings: FabricManagerSettings, driver: Driver, inventory: Inventory, ours: bool) -> None:
-        nvlink5, on_host = fabric_checks.has_nvlink5(inventory), settings.driver_source == "host"
-        fabric_checks.load_modules(self._host, inventory, settings)
+        nvlink5, on_host = checks.has_nvlink5(inventory), settings.driver_source == "host"
+        checks.load_modules(self._host, inventory, settings)
         if driver.why_not_ready():
             self._mode = None
             if not on_host and driver.daemon() and self._setup.host_unit_is_active():
@@ -190,7 +192,7 @@ class FabricSteps:
                 raise FabricError(message, "HostDriverInTheWay")
             if nvlink5 and ours and not driver.version() and all(gpu.on_vfio for gpu in inventory.gpus):
                 self._give_back_if_idle(inventory)
-        fabric_checks.check_driver(driver, inventory, settings)
+        checks.check_driver(driver, inventory, settings)
         if inventory.nvswitches:
             self._fabric_manager_version = driver.fabric_manager_version()
             self._mode = self._mode if driver.daemon() else None
@@ -206,8 +208,8 @@ class FabricSteps:
         if not inventory.nvswitches:
             return
         daemon = driver.daemon()
-        self._mode = fabric_checks.running_mode(daemon) if daemon else None
-        daemon = fabric_checks.check_daemon(daemon, settings)
+        self._mode = checks.running_mode(daemon) if daemon else None
+        daemon = checks.check_daemon(daemon, settings)
         if settings.mode == "full-passthrough":
             return
         if self._listed[0] == self._signs(daemon, inventory) and time.monotonic() < self._listed[1]:
@@ -248,11 +250,11 @@ class FabricSteps:
         return (*self._setup.warnings.values(), *interrupted)
 
     def _users(self, inventory: Inventory) -> dict[str, str]:
-        return fabric_checks.users(self._host, inventory, self._held())
+        return checks.users(self._host, inventory, self._held())
 
     def _require_idle(self) -> None:
         if busy := self._users(self._binder.scan()):
-            message = f"Fabric Manager cannot be changed while GPUs are in use: {fabric_checks.describe(busy)}."
+            message = f"Fabric Manager cannot be changed while GPUs are in use: {checks.describe(busy)}."
             raise FabricError(f"{message} Stop those, or wait for them.", "WaitingForWorkloads")
 
 

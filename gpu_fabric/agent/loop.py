@@ -10,13 +10,13 @@ from typing import NamedTuple
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.agent.node import Node, Observation
 from gpu_fabric.agent.report import status_of
+from gpu_fabric.api.gpu_node import GpuNodeSpec, bare_pool
 from gpu_fabric.host import Host
-from gpu_fabric.kube import clock, events, kinds
+from gpu_fabric.kube import events, kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.spec import SpecError, names
-from gpu_fabric.spec.node import GpuNodeSpec, bare_pool
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +99,11 @@ class Agent:
     def _report(self, gpu_node: Object, seen: Observation) -> Object:
         before = gpu_node.get("status", {})
         status = self._status = status_of(
-            seen, gpu_node, boot_id=self._host.boot_id(), revision=self._identity.revision, now=clock.stamp(time.time())
+            seen,
+            gpu_node,
+            boot_id=self._host.boot_id(),
+            revision=self._identity.revision,
+            now=timestamps.stamp(time.time()),
         )
         if status == before:
             return gpu_node

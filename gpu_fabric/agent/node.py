@@ -8,14 +8,14 @@ from pathlib import Path
 from gpu_fabric import pci
 from gpu_fabric.agent import binding
 from gpu_fabric.agent.fabric import FabricSteps
-from gpu_fabric.agent.publishing import Publishing
+from gpu_fabric.api.gpu_node import GpuNodeSpec, Phase
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.kube.api import Object
 from gpu_fabric.outcome import Outcome
+from gpu_fabric.publish.node import Publishing
 from gpu_fabric.spec import PoolSpec, roles
 from gpu_fabric.spec.fabric import FabricStatus
-from gpu_fabric.spec.node import GpuNodeSpec, Phase
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _KUBELET_SECONDS = 120
 _STEPS_WITH_KUBELET = ("Published", "Drained", "Withdrawn")  # Fabric Manager's steps have waits of their own

@@ -1,9 +1,9 @@
 """An observation as a GpuNode's status."""
 
 from gpu_fabric.agent.node import Observation
+from gpu_fabric.api.gpu_node import MOST_DEVICES, MOST_LISTED
+from gpu_fabric.api.status import clip, condition
 from gpu_fabric.kube.api import Object
-from gpu_fabric.spec.node import MOST_DEVICES, MOST_LISTED
-from gpu_fabric.spec.status import clip, condition
 
 _CONDITION_STATUS = {"done": "True", "failed": "False"}
 _LONGEST_NAME = 320

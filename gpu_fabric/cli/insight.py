@@ -19,8 +19,8 @@ from gpu_fabric.insight.presenting import as_data, explanation_text, inert, stat
 from gpu_fabric.insight.reading import NotInstalledError, Reader
 from gpu_fabric.insight.workloads import explain_workload
 from gpu_fabric.kube.api import Api, ApiError
-from gpu_fabric.spec.status import listing
-from gpu_fabric.spec.values import DNS_NAME_PATTERN
+from gpu_fabric.spec.base.values import DNS_NAME_PATTERN
+from gpu_fabric.text import listing
 
 __all__ = ["explain", "status"]
 

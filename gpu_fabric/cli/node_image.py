@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gpu_fabric.node_image import render
-from gpu_fabric.node_image.user_data import MAX_BYTES
+from gpu_fabric.node_image.merge.user_data import MAX_BYTES
 from gpu_fabric.spec import ClusterSpec, PoolSpec, SpecError, load_cluster
 
 

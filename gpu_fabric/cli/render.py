@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from gpu_fabric.formats import yaml_text
 from gpu_fabric.manifests.cluster import render as render_objects
-from gpu_fabric.node_image import yaml_text
 from gpu_fabric.spec import SpecError, load_cluster
 
 

@@ -8,7 +8,7 @@ from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, dele
 from gpu_fabric.kube import events
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 
 def for_wanted(obj: Object, pools: Mapping[str, Pool], states: list[NodeState], *, tidy: bool) -> list[Write]:

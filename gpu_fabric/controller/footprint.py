@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.driver import driver_label
 from gpu_fabric.manifests.publishers import publisher_daemon_set_name
-from gpu_fabric.spec import fabric_rules, resources, roles
+from gpu_fabric.spec import resources, roles
 from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.rules import fabric as fabric_rules
 
 # They decide which nodes change and when, so a node need not hear of them.
 _PACING_KEYS = {"maxUnavailable", "maxFailed", "paused"}

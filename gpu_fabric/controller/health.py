@@ -3,11 +3,11 @@
 import hashlib
 from typing import Literal
 
+from gpu_fabric.api.gpu_pool import DIGEST_LENGTH
 from gpu_fabric.controller.node_state import PUBLISHERS, NodeState, Verdict, advice_for, is_ready, pod_names
 from gpu_fabric.controller.snapshot import Snapshot, is_deleting
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import revision_of
-from gpu_fabric.spec.wanted import DIGEST_LENGTH
 
 _VERDICT_BY_PHASE: dict[str | None, Literal["progressing", "waiting", "failed"]] = {
     "Blocked": "waiting",

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from gpu_fabric.api.gpu_pool import SETTLED
 from gpu_fabric.controller.metrics import ControllerMetrics
 from gpu_fabric.controller.plan import Plan, Planner
 from gpu_fabric.controller.snapshot import Snapshot, Write
@@ -16,7 +17,6 @@ from gpu_fabric.kube.election import Election
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.manifests.common import settings_of
 from gpu_fabric.spec import names, resources
-from gpu_fabric.spec.wanted import SETTLED
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from gpu_fabric.controller.footprint import Footprint
 from gpu_fabric.controller.pools import Pool
 from gpu_fabric.controller.snapshot import annotations_of, is_deleting
-from gpu_fabric.kube import clock
+from gpu_fabric.kube import timestamps
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import revision_of, settings_of
 from gpu_fabric.spec import names
@@ -66,7 +66,7 @@ class NodeState:
     def is_lost(self, now: float) -> bool:
         """Unreachable for so long that no deletion waits for it."""
         since = self._ready.get("lastTransitionTime") or self.node["metadata"]["creationTimestamp"]
-        return not self.reachable and now - clock.seconds_of(since) > ABANDON_SECONDS
+        return not self.reachable and now - timestamps.seconds_of(since) > ABANDON_SECONDS
 
     @property
     def phase(self) -> str | None:

@@ -14,7 +14,7 @@ from gpu_fabric.controller.snapshot import Snapshot, Write, delete, is_deleting,
 from gpu_fabric.controller.transition import AT_GATE, Step, Transition
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import SpecError, names
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 
 @dataclass

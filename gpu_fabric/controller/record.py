@@ -7,11 +7,11 @@ keeps the status small whatever their names and numbers. The controller never re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gpu_fabric.api.gpu_pool import MOST_LISTED, MOST_RECORDED
+from gpu_fabric.api.status import clip
 from gpu_fabric.controller.health import Patience, digest
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.kube.api import Object
-from gpu_fabric.spec.status import clip
-from gpu_fabric.spec.wanted import MOST_LISTED, MOST_RECORDED
 
 # The API server's answer to each write that it turned down, by kind and name.
 Refused = Mapping[tuple[str, str], str]

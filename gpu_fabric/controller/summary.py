@@ -3,14 +3,15 @@
 from collections import Counter
 from typing import NamedTuple
 
+from gpu_fabric.api.gpu_pool import MOST_LISTED, SETTLED
+from gpu_fabric.api.status import clip, condition
 from gpu_fabric.controller.node_state import NodeState, Verdict
 from gpu_fabric.controller.pools import Pool
 from gpu_fabric.controller.snapshot import Write, is_deleting, write
-from gpu_fabric.kube import clock, events
+from gpu_fabric.kube import events, timestamps
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
-from gpu_fabric.spec.status import clip, condition, listing
-from gpu_fabric.spec.wanted import MOST_LISTED, SETTLED
+from gpu_fabric.text import listing
 
 Member = tuple[NodeState, Verdict]
 
@@ -86,7 +87,7 @@ def report(obj: Object, summary: Summary, pool: Pool | None, now: float, *, anno
         "errors": errors,
         "warnings": warnings,
         "conditions": [
-            condition(before.get("conditions", ()), "Ready", ready, phase, message, generation, clock.stamp(now))
+            condition(before.get("conditions", ()), "Ready", ready, phase, message, generation, timestamps.stamp(now))
         ],
     }
     if pool and pool.footprint:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from gpu_fabric.api.gpu_node import bare_pool
 from gpu_fabric.controller import marks, takeover
 from gpu_fabric.controller.footprint import Footprint, footprint
 from gpu_fabric.controller.health import Patience, judge
@@ -17,8 +18,7 @@ from gpu_fabric.controller.snapshot import Snapshot, Write, annotations_of, dele
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.common import labels
 from gpu_fabric.spec import names, resources
-from gpu_fabric.spec.node import bare_pool
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 Need = Literal["drain", "release"]
 

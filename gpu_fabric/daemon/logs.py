@@ -3,7 +3,7 @@
 import json
 import logging
 
-from gpu_fabric.kube import clock
+from gpu_fabric.kube import timestamps
 
 
 class _JsonFormatter(logging.Formatter):
@@ -13,7 +13,7 @@ class _JsonFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {
-            "time": clock.stamp(record.created, micro=True),
+            "time": timestamps.stamp(record.created, micro=True),
             "level": record.levelname.lower(),
             "logger": record.name,
             **self._fields,

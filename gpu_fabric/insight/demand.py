@@ -11,9 +11,9 @@ from gpu_fabric.insight.fields import listed
 from gpu_fabric.insight.judgement import Judgement
 from gpu_fabric.insight.overview import Cluster
 from gpu_fabric.kube.api import Object
-from gpu_fabric.manifests.dra_classes import standard_classes
+from gpu_fabric.manifests.publishers.dra_classes import standard_classes
 from gpu_fabric.spec import PoolSpec, names, resources, roles
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _STANDARD_CLASSES = {obj["metadata"]["name"] for obj in standard_classes().values()}
 _PARTITION_ATTRIBUTE = f"{resources.DRA_DRIVER}/partition"

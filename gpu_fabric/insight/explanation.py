@@ -8,7 +8,7 @@ from gpu_fabric.controller.pools import Pool
 from gpu_fabric.insight.judgement import Judgement
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 State = Literal["ready", "progressing", "waiting", "failed"]
 

@@ -24,7 +24,7 @@ from gpu_fabric.insight.judgement import Judgement, pool_names
 from gpu_fabric.insight.overview import Cluster, NodeView, overview
 from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import names
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _CORDON = "node.kubernetes.io/unschedulable"
 _SCHEDULABLE = "kubevirt.io/schedulable"

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation
 from gpu_fabric.insight.overview import FORMAT_VERSION, NodeView, Overview, PoolView
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _WIDEST_PADDED_CELL = 64
 _COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red"}

@@ -12,7 +12,7 @@ from gpu_fabric.insight.judgement import Judgement
 from gpu_fabric.insight.overview import Cluster, overview
 from gpu_fabric.insight.placement import why_unplaced
 from gpu_fabric.kube.api import Object
-from gpu_fabric.spec.status import listing
+from gpu_fabric.text import listing
 
 _MERELY_STARTING = ("ContainerCreating", "PodInitializing")
 _DISK_STATUSES = ("Provisioning", "WaitingForVolumeBinding", "DataVolumeError", "ErrorPvcNotFound")

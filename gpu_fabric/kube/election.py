@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpu_fabric.kube import clock
+from gpu_fabric.kube import timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.kinds import LEASE
 
@@ -65,7 +65,7 @@ class Election:
         spec = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": self._seconds,
-            "renewTime": clock.stamp(time.time(), micro=True),
+            "renewTime": timestamps.stamp(time.time(), micro=True),
         }
         if lease is None:
             self._api.create(

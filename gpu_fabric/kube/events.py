@@ -2,7 +2,7 @@
 
 import time
 
-from gpu_fabric.kube import clock
+from gpu_fabric.kube import timestamps
 from gpu_fabric.kube.api import Object
 
 _LONGEST_MESSAGE = 1024
@@ -12,7 +12,7 @@ def event(about: Object, reason: str, message: str, source: str, *, warning: boo
     """An Event to create. Pulumi shows the warnings about an object while it waits for that object."""
     metadata = about["metadata"]
     involved = {key: metadata[key] for key in ("name", "namespace", "uid") if key in metadata}
-    now = clock.stamp(time.time())
+    now = timestamps.stamp(time.time())
     return {
         "apiVersion": "v1",
         "kind": "Event",

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from gpu_fabric.kube import clock, kinds
+from gpu_fabric.kube import kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
@@ -77,7 +77,7 @@ class LabNode:
         return devices
 
     def _readiness(self, status: str) -> Object:
-        ready = {"type": "Ready", "status": status, "lastTransitionTime": clock.stamp(time.time())}
+        ready = {"type": "Ready", "status": status, "lastTransitionTime": timestamps.stamp(time.time())}
         return {"conditions": [ready], "nodeInfo": {"bootID": self._host.boot_id() if self._host else "none"}}
 
     def _report_devices(self) -> None:

@@ -1,8 +1,8 @@
 """Every object of a cluster, in the order in which they can be applied."""
 
-from gpu_fabric.manifests import wanted
+from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.manifests.common import Object, revision_of
-from gpu_fabric.manifests.installation import installation_objects
+from gpu_fabric.manifests.installation.objects import installation_objects
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
 

@@ -3,10 +3,11 @@
 from gpu_fabric.fabric import config, paths, scripts
 from gpu_fabric.manifests import common
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.spec import fabric_rules, names
+from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Placement
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.rules import fabric as fabric_rules
 
 __all__ = ["driver_daemon_set_name", "driver_label", "driver_objects"]
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpu_fabric.node_image import bottlerocket, cloud_init, nodeadm, openshift, talos
-from gpu_fabric.node_image.merging import Merger
+from gpu_fabric.node_image.merge.merger import Merger
+from gpu_fabric.node_image.merge.user_data import UserData, as_text
 from gpu_fabric.node_image.result import NodeImage, Rendered
-from gpu_fabric.node_image.user_data import UserData, as_text
-from gpu_fabric.spec import PoolSpec, Problem, SpecError, node_image_rules
-from gpu_fabric.spec.node_image_needs import Needs, needs_of
+from gpu_fabric.node_image.systems import bottlerocket, cloud_init, nodeadm, openshift, talos
+from gpu_fabric.spec import PoolSpec, Problem, SpecError
+from gpu_fabric.spec.needs import Needs, needs_of
+from gpu_fabric.spec.rules import node_image as node_image_rules
 
 EC2_LIMIT_BYTES = 16 * 1024
 

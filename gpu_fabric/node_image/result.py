@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_fabric.spec.problems import Problem
+from gpu_fabric.problems import Problem
 
 
 @dataclass(frozen=True)

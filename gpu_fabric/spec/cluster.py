@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from gpu_fabric.problems import Problem
 from gpu_fabric.spec import names, resources
-from gpu_fabric.spec.model import Model, fold
+from gpu_fabric.spec.base.model import Model, fold
+from gpu_fabric.spec.base.values import Image, LabelKey, LabelValue, Namespace, ObjectName, WholeNumber
 from gpu_fabric.spec.pool import PoolSpec
-from gpu_fabric.spec.problems import Problem
-from gpu_fabric.spec.values import Image, LabelKey, LabelValue, Namespace, ObjectName, WholeNumber
 
 
 class Placement(Model):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gpu_fabric.spec.model import CelRule, Model
-from gpu_fabric.spec.problems import Problem
-from gpu_fabric.spec.values import Image, PciAddress, Text, WholeNumber
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.model import CelRule, Model
+from gpu_fabric.spec.base.values import Image, PciAddress, Text, WholeNumber
 
 __all__ = [
     "DriverSettings",

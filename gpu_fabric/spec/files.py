@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric.formats.yaml_nodes import MAX_DEPTH, MAX_VALUES, Walker
+from gpu_fabric.problems import Problem, SpecError
+from gpu_fabric.spec.base.model import fold
 from gpu_fabric.spec.cluster import ClusterSpec
-from gpu_fabric.spec.model import fold
-from gpu_fabric.spec.problems import Problem, SpecError
-from gpu_fabric.spec.yaml_nodes import MAX_DEPTH, MAX_VALUES, Walker
 
 __all__ = ["MAX_BYTES", "MAX_DEPTH", "MAX_VALUES", "decode_text", "load_cluster", "stack_keys"]
 

@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gpu_fabric.spec.model import CelRule, Model
-from gpu_fabric.spec.problems import Problem
-from gpu_fabric.spec.values import LabelKey, LabelValue, ObjectName, PciIds, Text, sorted_unique
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.model import CelRule, Model
+from gpu_fabric.spec.base.values import LabelKey, LabelValue, ObjectName, PciIds, Text, sorted_unique
 
 _BOTTLEROCKET_VARIANT = r"[a-z0-9]+-k8s-1[.][0-9]{2,3}(-[a-z0-9]+)*"
 _AL2023_VARIANTS = ("standard", "nvidia")

@@ -5,13 +5,24 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
-from gpu_fabric.spec import fabric_rules, names, node_image_rules, publishing_rules
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec import names
+from gpu_fabric.spec.base.model import CelRule, Model
+from gpu_fabric.spec.base.values import (
+    LABEL_KEY_PATTERN,
+    LabelKey,
+    LabelValue,
+    PciAddresses,
+    PciIds,
+    PoolName,
+    WholeNumber,
+)
 from gpu_fabric.spec.fabric import FabricManagerSettings
-from gpu_fabric.spec.model import CelRule, Model
 from gpu_fabric.spec.node_image import NodeImageSettings
-from gpu_fabric.spec.problems import Problem
 from gpu_fabric.spec.publishing import DevicePluginSettings, DraSettings
-from gpu_fabric.spec.values import LABEL_KEY_PATTERN, LabelKey, LabelValue, PciAddresses, PciIds, PoolName, WholeNumber
+from gpu_fabric.spec.rules import fabric as fabric_rules
+from gpu_fabric.spec.rules import node_image as node_image_rules
+from gpu_fabric.spec.rules import publishing as publishing_rules
 
 _NVIDIA = "10de:"
 _EMPTY_SELECTOR = (

@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from gpu_fabric.spec import publishing_versions as versions
-from gpu_fabric.spec.model import CelRule, Model, fold
-from gpu_fabric.spec.problems import Problem
-from gpu_fabric.spec.values import DNS_NAME_PATTERN, Image, ObjectName, Text
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec import versions
+from gpu_fabric.spec.base.model import CelRule, Model, fold
+from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, Image, ObjectName, Text
 
 PARTITION_SIZES = (1, 2, 4, 8)
 BOARD_GPUS = 8

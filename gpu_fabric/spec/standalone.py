@@ -1,10 +1,10 @@
 """The arguments of the components that can be declared on their own."""
 
+from gpu_fabric.spec.base.values import PoolName
 from gpu_fabric.spec.cluster import Placement
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool import PoolSpec
 from gpu_fabric.spec.publishing import DraSettings
-from gpu_fabric.spec.values import PoolName
 
 
 class StandalonePool(Placement, PoolSpec):

@@ -7,11 +7,11 @@ import pytest
 
 from gpu_fabric.agent import binding, loop
 from gpu_fabric.agent import node as node_module
+from gpu_fabric.api.gpu_node import GpuNodeSpec
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.spec import SpecError
-from gpu_fabric.spec.node import GpuNodeSpec
 
 POOL = {"name": "p", "nodeSelector": {"a": "b"}}
 AGENT_POD = {"metadata": {"namespace": "ns", "name": "agent", "uid": "1"}, "spec": {"containers": [{"name": "agent"}]}}

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from gpu_fabric.fabric import scripts
-from gpu_fabric.manifests import crds, dra
 from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.manifests.installation import crds
+from gpu_fabric.manifests.publishers import dra
 from tests.controller.world import World, merged, rendered_anew
 
 NODES = ("n1", "n2", "n3")

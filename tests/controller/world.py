@@ -8,7 +8,7 @@ import pickle
 
 from gpu_fabric.controller.plan import Planner
 from gpu_fabric.controller.snapshot import Snapshot
-from gpu_fabric.kube import clock
+from gpu_fabric.kube import timestamps
 from gpu_fabric.manifests.cluster import render
 from gpu_fabric.manifests.common import revision_of
 from gpu_fabric.spec import ClusterSpec, names
@@ -79,7 +79,7 @@ class World:
         self.set_ready(name, True)
 
     def set_ready(self, name, ready):
-        condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": clock.stamp(self.now)}
+        condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": timestamps.stamp(self.now)}
         self.objects["Node"][name]["status"]["conditions"] = [condition]
 
     def declare(self, *pools, image="image:1", only=None, **keys):
@@ -96,7 +96,11 @@ class World:
         store, metadata = self.objects[obj["kind"]], obj["metadata"]
         before = store.get(metadata["name"])
         if before is None:
-            metadata |= {"uid": str(next(self._serial)), "generation": 1, "creationTimestamp": clock.stamp(self.now)}
+            metadata |= {
+                "uid": str(next(self._serial)),
+                "generation": 1,
+                "creationTimestamp": timestamps.stamp(self.now),
+            }
         elif before.get("spec") != obj.get("spec"):
             metadata["generation"] += 1
         metadata["resourceVersion"] = str(next(self._serial))

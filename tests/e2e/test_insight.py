@@ -15,8 +15,8 @@ from gpu_fabric.cli.insight import explain, status
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.kubevirt import running_kubevirt
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests import vm as vm_manifests
-from gpu_fabric.spec.vm import VirtualMachineSpec
+from gpu_fabric.manifests.guest import vm as vm_manifests
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.e2e.stacks import CLUSTER_PROGRAM, pool
 from tests.insight import prometheus
 from tests.publishers.schemas import open_crd

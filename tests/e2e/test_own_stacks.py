@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpu_fabric.lab import programs, pulumi_cli
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.spec import PoolSpec
 from tests.e2e import readme
 

@@ -9,8 +9,8 @@ import pytest
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests.vm import virtual_machine_objects
-from gpu_fabric.spec.vm import VirtualMachineSpec
+from gpu_fabric.manifests.guest.vm import virtual_machine_objects
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.e2e.stacks import diagnostics, node_status, pool, pool_status
 from tests.publishers.declarations import DRA, SHARED
 from tests.publishers.schemas import launcher_pod

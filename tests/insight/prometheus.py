@@ -9,7 +9,7 @@ import pytest
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.processes import free_ports
-from gpu_fabric.manifests import dashboard
+from gpu_fabric.manifests.monitoring import dashboard
 
 
 def program(name):

@@ -7,7 +7,7 @@ from gpu_fabric.insight.explanation import explain_node, explain_pool
 from gpu_fabric.insight.judgement import judge
 from gpu_fabric.insight.overview import Cluster, overview
 from gpu_fabric.insight.workloads import Workload, explain_workload
-from gpu_fabric.manifests.workloads import controller_deployment
+from gpu_fabric.manifests.installation.workloads import controller_deployment
 from gpu_fabric.spec import ClusterSpec, names
 from tests.controller.world import _FIELD_BY_KIND, World
 

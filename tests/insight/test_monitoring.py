@@ -7,8 +7,8 @@ import pytest
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.controller.metrics import ControllerMetrics
 from gpu_fabric.controller.plan import Plan
-from gpu_fabric.manifests import alerts, dashboard
-from gpu_fabric.manifests.monitoring import monitoring_objects
+from gpu_fabric.manifests.monitoring import alerts, dashboard
+from gpu_fabric.manifests.monitoring.objects import monitoring_objects
 from gpu_fabric.spec.cluster import Installation
 from tests.insight.prometheus import panel_queries, promtool
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from gpu_fabric.api.gpu_pool import PoolStatus
 from gpu_fabric.insight.presenting import status_text
-from gpu_fabric.spec.wanted import PoolStatus
 from tests.insight.scenes import GPU, SHARED, Scene
 
 

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import get_args
 
+from gpu_fabric.api.gpu_pool import PoolStatus
 from gpu_fabric.pci import Reason
-from gpu_fabric.spec.wanted import PoolStatus
 
 ROOT = Path(__file__).parents[2]
 WORD = r"(?:[A-Z][a-z0-9]*)+"

@@ -1,9 +1,9 @@
 """Our VMs, as a tenant's program declares them."""
 
-from gpu_fabric.manifests.vm import virtual_machine_objects
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest.pool import pool_output
+from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.spec import PoolSpec
-from gpu_fabric.spec.vm import VirtualMachineSpec
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
 FIXED = SHARED | {"devicePlugin": {"partitions": [4, 2, 2]}}

@@ -7,8 +7,9 @@ import pytest
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.control_plane import running_control_plane
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests import access, installation
 from gpu_fabric.manifests.cluster import render, stage
+from gpu_fabric.manifests.installation import access
+from gpu_fabric.manifests.installation import objects as installation
 from gpu_fabric.spec import ClusterSpec, names
 from tests.publishers.declarations import DRA
 

@@ -5,14 +5,14 @@ import subprocess
 
 import pytest
 
+from gpu_fabric.api.gpu_pool import DraDriverSpec, FabricManagerPolicySpec, GpuPoolSpec
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.kube.kinds import kind_of
 from gpu_fabric.lab import programs
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests import crds
 from gpu_fabric.manifests.cluster import render
+from gpu_fabric.manifests.installation import crds
 from gpu_fabric.spec import ClusterSpec, SpecError, load_cluster, names
-from gpu_fabric.spec.wanted import DraDriverSpec, FabricManagerPolicySpec, GpuPoolSpec
 from tests.manifests.test_render import STACK_FILES
 
 pytestmark = pytest.mark.lab

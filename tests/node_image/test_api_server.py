@@ -9,7 +9,7 @@ import yaml
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests.crds import definitions
+from gpu_fabric.manifests.installation.crds import definitions
 from gpu_fabric.spec import SpecError, names
 from gpu_fabric.spec.node_image import NodeImageSettings
 from tests.node_image.helpers import karpenter_examples

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 import yaml
 
-from gpu_fabric.node_image import linux, render
+from gpu_fabric.node_image import render
+from gpu_fabric.node_image.systems import linux
 from tests.node_image.helpers import parts, pool, warnings
 
 THEIRS = {"mode": "reboot", "delay": 5, "condition": "test -f /var/run/reboot-required"}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pulumi_gpu_fabric
-from gpu_fabric.spec.model import Model
+from gpu_fabric.spec.base.model import Model
 from pulumi_gpu_fabric._component import Component
 from pulumi_gpu_fabric._inputs import decides_what_exists
 from tools import generate, keys

@@ -6,7 +6,7 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.control_plane import running_control_plane
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests import crds
+from gpu_fabric.manifests.installation import crds
 from tests import vmlab
 from tests.pci import agent_guest
 from tests.pci.rigs import AT_BOOT, BRIDGED, GPU, SWITCH, TOPOLOGY

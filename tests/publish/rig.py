@@ -4,10 +4,10 @@ import threading
 import time
 
 from gpu_fabric import pci
-from gpu_fabric.agent.publishing import Publishing
 from gpu_fabric.fabric import FabricError, Partition
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.publish.node import Publishing
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.pool import PoolSpec
 

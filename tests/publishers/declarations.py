@@ -1,8 +1,8 @@
 """Pools that several test modules use."""
 
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.spec import PoolSpec
-from gpu_fabric.spec.vm import KataPodSpec, VirtualMachineSpec
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
 DRA = {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}

@@ -5,8 +5,8 @@ import yaml
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.processes import wait_for
+from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects
-from gpu_fabric.manifests.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.spec.cluster import Placement
 from tests.publishers.declarations import SHARED, kata, pool, vm
 from tests.publishers.schemas import launcher_pod, open_crd

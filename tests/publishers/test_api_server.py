@@ -8,8 +8,8 @@ from gpu_fabric.kube.api import Api, ApiError
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.lab.publishers.slices import resource_slice
+from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
-from gpu_fabric.manifests.vm import virtual_machine_objects
 from gpu_fabric.spec.cluster import Placement
 from tests.publishers.declarations import SHARED, dra_pool, pool, vm
 from tests.publishers.schemas import kubevirt_crd, launcher_pod

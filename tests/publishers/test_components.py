@@ -7,10 +7,10 @@ import pulumi
 import pytest
 from pulumi.runtime import rpc
 
-from gpu_fabric.manifests.vm import kata_pod_spec, virtual_machine_objects
-from gpu_fabric.manifests.vm_pool import pool_output
-from gpu_fabric.spec.vm import KataPodSpec, VirtualMachineSpec
-from gpu_fabric.spec.vm_pool import Toleration
+from gpu_fabric.manifests.guest.pool import pool_output
+from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
+from gpu_fabric.spec.guest.pool import Toleration
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from pulumi_gpu_fabric.virtual_machine import (
     GpuVirtualMachine,
     GpuVirtualMachineArgs,

@@ -4,7 +4,7 @@ import pytest
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
-from gpu_fabric.manifests.crds import definitions
+from gpu_fabric.manifests.installation.crds import definitions
 from gpu_fabric.spec import SpecError, names
 from gpu_fabric.spec.publishing import DevicePluginSettings, DraSettings
 

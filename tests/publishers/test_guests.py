@@ -3,10 +3,10 @@ import json
 import jsonschema
 import pytest
 
-from gpu_fabric.manifests.vm import kata_pod_spec, virtual_machine_objects
-from gpu_fabric.manifests.vm_pool import pool_output
+from gpu_fabric.manifests.guest.pool import pool_output
+from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.spec import SpecError
-from gpu_fabric.spec.vm import VirtualMachineSpec
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.publishers.declarations import SHARED, dra_pool, kata, pool, vm
 from tests.publishers.schemas import check_vm
 

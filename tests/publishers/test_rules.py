@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.manifests.publishers import publisher_daemon_set_name
-from gpu_fabric.manifests.vm_pool import pool_output
 from gpu_fabric.spec import PoolSpec, SpecError, load_cluster, resources, roles
 from gpu_fabric.spec.publishing import LAYOUTS
 from tests.publishers.declarations import SHARED, dra_pool, pool

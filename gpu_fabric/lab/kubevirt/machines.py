@@ -2,7 +2,7 @@
 
 import time
 
-from gpu_fabric.kube import clock, kinds
+from gpu_fabric.kube import kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.kubevirt import objects
 from gpu_fabric.lab.kubevirt.instances import has_run
@@ -24,7 +24,7 @@ def reconcile(api: Api, machine: Object, instance: Object | None) -> bool:
     failure, waiting = None, False
     if instance is None and _should_start(strategy, status):
         retry_after = status.get("startFailure", {}).get("retryAfterTimestamp")
-        waiting = bool(retry_after) and time.time() < clock.seconds_of(retry_after)
+        waiting = bool(retry_after) and time.time() < timestamps.seconds_of(retry_after)
         try:
             instance = None if waiting else api.create(_new_instance(machine))
         except ApiError as error:
@@ -95,7 +95,7 @@ def _start_failure(last: Object, uid: str) -> Object:
     if last.get("lastFailedVMIUID") == uid:
         return last
     count = last.get("consecutiveFailCount", 0) + 1
-    retry_after = clock.stamp(time.time() + min(_FIRST_BACK_OFF_SECONDS * count**2, _LAST_BACK_OFF_SECONDS))
+    retry_after = timestamps.stamp(time.time() + min(_FIRST_BACK_OFF_SECONDS * count**2, _LAST_BACK_OFF_SECONDS))
     return {"consecutiveFailCount": count, "lastFailedVMIUID": uid, "retryAfterTimestamp": retry_after}
 
 

@@ -15,7 +15,7 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.publishers.slices import resource_slice
-from gpu_fabric.spec import publishing_versions as versions
+from gpu_fabric.spec import versions
 from gpu_fabric.spec.resources import DRA_DRIVER
 
 _SOCKETS = (f"var/lib/kubelet/plugins_registry/{DRA_DRIVER}-reg.sock", f"var/lib/kubelet/plugins/{DRA_DRIVER}/dra.sock")

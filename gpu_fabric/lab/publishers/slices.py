@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from gpu_fabric.kube.api import Object
 from gpu_fabric.lab.hardware import Device, SimulatedHost
-from gpu_fabric.spec import publishing_versions as versions
+from gpu_fabric.spec import versions
 from gpu_fabric.spec.resources import DRA_DRIVER
 
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from gpu_fabric.node_image.aws import clients
 from gpu_fabric.node_image.rendering import Pool, pool_needs
+from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.node_image import NodeImageSettings
-from gpu_fabric.spec.problems import KeyPath
 
 PUBLIC_PARAMETERS = "/aws/service"
 

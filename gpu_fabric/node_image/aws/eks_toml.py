@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpu_fabric.node_image.result import NodeImage
-from gpu_fabric.spec.problems import KeyPath, Problem
+from gpu_fabric.problems import KeyPath, Problem
 
 _BARE_KEY = re.compile(r"[-A-Za-z0-9_]+")
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_fabric.node_image import nodeadm
+from gpu_fabric.formats.plain_data import value_at, without_empty
 from gpu_fabric.node_image.aws import amis, launch
-from gpu_fabric.node_image.plain_data import value_at, without_empty
+from gpu_fabric.node_image.merge.user_data import UserData
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.node_image.result import NodeImage
-from gpu_fabric.node_image.user_data import UserData
+from gpu_fabric.node_image.systems import nodeadm
 from gpu_fabric.spec import Problem, SpecError
-from gpu_fabric.spec.node_image_needs import who_sets
+from gpu_fabric.spec.needs import who_sets
 
 _POOL_LABEL = "karpenter.sh/nodepool"
 _TYPE_LABEL = "node.kubernetes.io/instance-type"

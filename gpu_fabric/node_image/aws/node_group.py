@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel, to_pascal, to_snake
 
+from gpu_fabric.formats.plain_data import value_at
 from gpu_fabric.node_image.aws import amis, eks_toml, launch
-from gpu_fabric.node_image.plain_data import value_at
+from gpu_fabric.node_image.merge.user_data import UserData
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.node_image.result import NodeImage
-from gpu_fabric.node_image.user_data import UserData
 from gpu_fabric.spec import Problem, SpecError
 
 _GROUP_LABEL = "eks.amazonaws.com/nodegroup"

@@ -1,0 +1,1 @@
+"""Our four kinds as types, the views of what we read from a cluster, and the catalogue of reasons."""

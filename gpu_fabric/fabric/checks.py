@@ -1,0 +1,128 @@
+"""What must hold on a node before its Fabric Manager can be relied on. A check that fails raises FabricError."""
+
+from collections.abc import Iterable
+
+from gpu_fabric import hardware
+from gpu_fabric.fabric import Daemon, Driver, FabricError, config, paths
+from gpu_fabric.host import Host
+from gpu_fabric.pci import Inventory, Kind, holders
+from gpu_fabric.spec.fabric import MODES, FabricManagerSettings, FabricMode
+
+_MOST_NAMED = 5
+# They keep GPUs open for ever, and lose nothing when Fabric Manager restarts.
+_MONITORS = (
+    "dcgm-exporter",
+    "gpu-feature-dis",
+    "gpu-kubelet-plu",
+    "nv-fabricmanage",
+    "nv-hostengine",
+    "nvidia-device-p",
+    "nvidia-gridd",
+    "nvidia-persiste",
+    "nvidia-smi",
+    "nvidia-vgpu-mgr",
+)
+_WHERE_TO_LOOK = {
+    "host": "Install NVIDIA's driver in the node image, or name a driver image in fabricManager.driver",
+    "container": "Read the log of this node's gpu-fabric-driver pod",
+    "gpu-operator": "Read the log of the GPU Operator's driver pod on this node",
+}
+
+
+def has_nvlink5(inventory: Inventory) -> bool:
+    """Whether the switches sit behind ConnectX management functions."""
+    return any(switch.id.startswith("15b3:") for switch in inventory.nvswitches)
+
+
+def running_mode(daemon: Daemon) -> FabricMode | None:
+    return {str(number): mode for number, mode in enumerate(MODES)}.get(daemon.mode)
+
+
+def check_board(inventory: Inventory, settings: FabricManagerSettings) -> None:
+    if settings.mode == "shared-nvswitch":
+        if not inventory.nvswitches:
+            message = "Shared mode needs NVSwitches, and this node has none. Put it in a pool in mode full-passthrough."
+            raise FabricError(message, "NoNvSwitch")
+        if any(switch.id == hardware.A100_SWITCH_ID for switch in inventory.nvswitches):
+            raise FabricError(f"Shared mode cannot work on HGX A100: {hardware.A100_REFUSAL}.", "UnsupportedBoard")
+    taken = [switch.address for switch in inventory.nvswitches if switch.on_vfio]
+    if taken and settings.mode != "full-passthrough":
+        message = (
+            f"Fabric Manager needs the NVSwitches on the host, but {', '.join(taken)} are on vfio. Take their ID out "
+            "of vfio-pci's ids= and reboot, or run `gpu-fabric restore` for them."
+        )
+        raise FabricError(message, "SwitchOnVfio")
+
+
+def load_modules(host: Host, inventory: Inventory, settings: FabricManagerSettings) -> None:
+    """NVLink5's subnet manager needs ib_umad, and NVIDIA's driver container only waits for it."""
+    if has_nvlink5(inventory) and not _load(host, "ib_umad"):
+        message = "This board needs the module ib_umad, which modprobe could not load. Add it to the node image."
+        raise FabricError(message, "ModuleMissing")
+    if settings.driver_source == "host":
+        _load(host, "nvidia")  # nothing else may have asked for it; `check_driver` reports a failure
+
+
+def _load(host: Host, module: str) -> bool:
+    if not host.exists(f"sys/module/{module}"):
+        Driver(host, "/").run("modprobe", "--", module)
+    return host.exists(f"sys/module/{module}")
+
+
+def check_driver(driver: Driver, inventory: Inventory, settings: FabricManagerSettings) -> None:
+    waiting = driver.why_not_ready()
+    loaded, wanted = driver.version(), settings.driver.version
+    if not waiting and loaded and wanted and loaded != wanted:
+        waiting = f"version {loaded} is loaded, not {wanted}"
+    if waiting:
+        nouveau = any(gpu.driver == "nouveau" for gpu in inventory.gpus)
+        fix = "Boot with modprobe.blacklist=nouveau" if nouveau else _WHERE_TO_LOOK[settings.driver_source]
+        raise FabricError(f"NVIDIA's driver is not ready: {waiting}. {fix}.", "WaitingForDriver", transient=True)
+    installed = driver.fabric_manager_version() if inventory.nvswitches else None
+    if loaded and installed and installed != loaded:
+        message = (
+            f"Fabric Manager is version {installed} and the driver is version {loaded}. They must be the same: "
+            f"install Fabric Manager {loaded}, or reboot if the driver was upgraded."
+        )
+        raise FabricError(message, "VersionMismatch")
+
+
+def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daemon:
+    source = settings.driver_source
+    if daemon is None:
+        fix = "See `journalctl -u nvidia-fabricmanager`" if source == "host" else _WHERE_TO_LOOK[source]
+        raise FabricError(f"Fabric Manager is not running. {fix}.", "WaitingForFabricManager", transient=True)
+    found = {config.MODE: "0"} | dict(daemon.config)
+    ignored = [key for key, value in config.with_partition_keys(settings.config).items() if found.get(key) != value]
+    if not ignored:
+        return daemon
+    fix = {
+        "host": f"It reads {daemon.config_path}; have its unit read {paths.CONFIG}",
+        "container": "This driver image ignores NVFM_CONFIG_ variables; use a newer one that is not precompiled",
+        "gpu-operator": "Delete the operator's driver pod if it is outdated, or use a newer driver image",
+    }[source]
+    what = f"in mode {running_mode(daemon)}, not {settings.mode}" if config.MODE in ignored else f"without {ignored[0]}"
+    # The operator replaces its pod in its own time.
+    raise FabricError(f"Fabric Manager runs {what}. {fix}.", "SettingsIgnored", transient=source == "gpu-operator")
+
+
+def users(host: Host, inventory: Inventory, granted: Iterable[str]) -> dict[str, str]:
+    """Who uses each busy GPU, virtual function or passed-through switch, by address."""
+    addresses = [
+        function.address
+        for function in inventory.functions.values()
+        if function.kind is Kind.GPU
+        or (function.kind is Kind.VF and function.id.startswith("10de:"))
+        or (function.kind is Kind.NVSWITCH and function.on_vfio)
+    ]
+    found = holders(host, inventory, addresses)
+    opened = {each.address: str(each) for each in found if not each.command.startswith(_MONITORS)}
+    return dict.fromkeys(sorted(granted), "a pod") | opened
+
+
+def describe(busy: dict[str, str]) -> str:
+    by_user: dict[str, list[str]] = {}
+    for address, user in sorted(busy.items()):
+        by_user.setdefault(user, []).append(address)
+    named = [f"{user} has {', '.join(addresses)}" for user, addresses in by_user.items()]
+    return "; ".join(named[:_MOST_NAMED]) + (f"; and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else "")

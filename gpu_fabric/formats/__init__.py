@@ -1,0 +1,1 @@
+"""YAML, TOML and MIME as text."""

@@ -1,0 +1,25 @@
+"""Reading a user's TOML."""
+
+import re
+import tomllib
+from typing import Any
+
+from gpu_fabric.formats.plain_data import TOO_LARGE, from_python
+from gpu_fabric.formats.yaml_nodes import refuse
+from gpu_fabric.problems import KeyPath
+
+
+def load(text: str, fix: str, path: KeyPath = ()) -> dict[str, Any]:
+    """`fix` is the advice for text that is not TOML. Raises `SpecError`."""
+    # tomllib takes quadratic time over a key with thousands of parts.
+    if re.search(r"(?m)^[ \t\[]*+([-\w\"' \t]++\.){64}", text):
+        refuse(path, "a key has more than 64 parts; check its dots")
+    try:
+        data: dict[str, Any] = from_python(tomllib.loads(text), path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        cause = "it is nested too deep" if isinstance(error, RecursionError) else error
+        hint = "replace its no-break spaces" if "\xa0" in text else fix
+        refuse(path, f"not valid TOML ({cause}); {hint}")
+    except ValueError:
+        refuse(path, f"it {TOO_LARGE}")
+    return data

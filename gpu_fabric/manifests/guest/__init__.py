@@ -1,0 +1,1 @@
+"""A tenant's objects, and the pool output that they are made from."""

@@ -1,0 +1,40 @@
+"""What the components export for each pool. `spec.vm_pool` reads it back in a tenant's stack."""
+
+from dataclasses import asdict
+
+from gpu_fabric.manifests import kubevirt
+from gpu_fabric.manifests.common import Object
+from gpu_fabric.spec import resources, roles
+from gpu_fabric.spec.guest.pool import FORMAT_VERSION
+from gpu_fabric.spec.pool import PoolSpec
+
+__all__ = ["pool_output"]
+
+# The taint that clouds and guides put on GPU nodes. Our own taints are there to keep workloads off.
+_GPU_TAINT = {"key": resources.NVIDIA_GPU, "operator": "Exists", "effect": "NoSchedule"}
+
+
+def pool_output(pool: PoolSpec) -> Object:
+    """Plain data with text keys and no nulls, so that it comes through a stack reference as it went in."""
+    publisher = roles.publisher(pool)
+    offered = asdict(resources.resources(pool))
+    offered["partitions"] = {str(size): name for size, name in offered["partitions"].items()}
+    if publisher in ("nvidia-device-plugin", "host-device-plugin"):
+        offered["gpus"] = resources.NVIDIA_GPU
+    return {
+        "formatVersion": FORMAT_VERSION,
+        "name": pool.name,
+        "workload": pool.workload,
+        "publisher": publisher,
+        "fabricMode": roles.fabric_mode(pool),
+        "architecture": "arm64" if pool.node_image is not None and pool.node_image.is_arm else "amd64",
+        # Not the controller's pool label: an autoscaler knows only the labels that a node is born with.
+        "nodeSelector": dict(pool.node_selector),
+        "tolerations": [dict(_GPU_TAINT)],
+        "resources": {key: value for key, value in offered.items() if value},
+        **({"deviceClass": resources.device_class(pool)} if publisher in ("dra", "host-dra") else {}),
+        "kubevirt": {
+            "featureGates": kubevirt.feature_gates([pool]),
+            "pciHostDevices": kubevirt.pci_host_devices([pool]),
+        },
+    }

@@ -1,0 +1,154 @@
+"""A tenant's guests: a KubeVirt VM with its claim template, and a Kata pod."""
+
+from gpu_fabric.manifests.common import Object, revision
+from gpu_fabric.manifests.publishers import dra_classes
+from gpu_fabric.spec import names
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
+from gpu_fabric.spec.resources import DRA_DRIVER
+
+__all__ = ["VM_LABEL", "kata_pod_spec", "virtual_machine_objects"]
+
+VM_LABEL = f"{names.GROUP}/vm"
+_CLAIM = "gpus"
+
+
+def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[str, Object]:
+    """By role: "virtual-machine", and on a DRA pool "claim-template"."""
+    name = vm.name or default_name
+    labels = vm.labels | {VM_LABEL: name}
+    metadata: Object = {"name": name, "labels": labels} | ({"namespace": vm.namespace} if vm.namespace else {})
+    disks = _volumes(vm, name)
+    instance = _placement(vm) | {
+        "domain": _domain(vm, list(disks)),
+        # A VM with a host device cannot migrate, and a cluster-wide LiveMigrate would block every drain.
+        "evictionStrategy": "None",
+        "networks": [{"name": "default", "pod": {}}],
+        "volumes": [{"name": disk, **source} for disk, source in disks.items()],
+        "architecture": vm.pool.architecture,
+    }
+    objects = {}
+    if vm.pool.publisher == "dra":
+        claim = _claim(vm)
+        # A template cannot be changed, so another claim needs another name.
+        template = f"{name}-{_CLAIM}-{revision(claim)[:8]}"
+        objects["claim-template"] = {
+            "apiVersion": dra_classes.DRA_API,
+            "kind": "ResourceClaimTemplate",
+            "metadata": metadata | {"name": template},
+            "spec": {"spec": claim},
+        }
+        instance["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": template}]
+    spec: Object = {"runStrategy": vm.run_strategy, "template": {"metadata": {"labels": labels}, "spec": instance}}
+    if vm.disk_size:
+        spec["dataVolumeTemplates"] = [_data_volume(vm, name)]
+    machine = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachine", "metadata": metadata, "spec": spec}
+    return objects | {"virtual-machine": machine}
+
+
+def kata_pod_spec(pod: KataPodSpec) -> Object:
+    """The `spec` of a Pod, or of a workload's pod template."""
+    offered = pod.pool.resources
+    counts = {_gpu_resource(pod): pod.gpus, offered.counter: pod.gpus, offered.nvswitches: pod.nvswitches}
+    # Kata sizes the guest by the limits.
+    limits = {"cpu": str(pod.cpu_count), "memory": pod.memory_size}
+    limits |= {name: str(count) for name, count in counts.items() if name and count}
+    container: Object = {"name": "main", "image": pod.image, "resources": {"limits": limits}}
+    if pod.command:
+        container["command"] = list(pod.command)
+    spec = _placement(pod) | {"runtimeClassName": pod.runtime_class_name, "containers": [container]}
+    if pod.image_pull_secret:
+        spec["imagePullSecrets"] = [{"name": pod.image_pull_secret}]
+    return spec
+
+
+def _placement(guest: VirtualMachineSpec | KataPodSpec) -> Object:
+    return {
+        "nodeSelector": guest.pool.node_selector | guest.node_selector,
+        "tolerations": [each.to_data() for each in dict.fromkeys((*guest.pool.tolerations, *guest.tolerations))],
+    }
+
+
+def _gpu_resource(guest: VirtualMachineSpec | KataPodSpec) -> str | None:
+    offered = guest.pool.resources
+    return offered.gpus or offered.partitions.get(str(guest.gpus))
+
+
+def _gpu_names(vm: VirtualMachineSpec) -> list[str]:
+    return [f"gpu{index}" for index in range(vm.gpus)]
+
+
+def _claim(vm: VirtualMachineSpec) -> Object:
+    # One request for each GPU: KubeVirt fails at launch on a count above 1.
+    one_gpu = {"deviceClassName": vm.pool.device_class, "allocationMode": "ExactCount", "count": 1}
+    devices: Object = {
+        "requests": [{"name": name, "exactly": dict(one_gpu)} for name in _gpu_names(vm)],
+        "config": [dra_classes.vfio_config()],
+    }
+    if vm.pool.fabric_mode == "shared-nvswitch":
+        devices["constraints"] = [{"matchAttribute": f"{DRA_DRIVER}/partition{vm.gpus}"}]
+    return {"devices": devices}
+
+
+def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
+    domain: Object = {
+        # UEFI firmware sizes the 64-bit PCI window, which large BARs need, by the real CPU's address width.
+        "cpu": {"model": "host-passthrough", "cores": vm.cpu_count},
+        "machine": {"type": "virt" if vm.pool.architecture == "arm64" else "q35"},
+        "firmware": {"bootloader": {"efi": {"secureBoot": False}}},
+        "memory": {"guest": vm.memory_size},
+        "devices": {
+            "disks": [{"name": name, "disk": {"bus": "virtio"}} for name in disks],
+            "interfaces": [{"name": "default", "masquerade": {}}],
+            **_host_devices(vm),
+        },
+    }
+    if vm.page_size:
+        domain["memory"]["hugepages"] = {"pageSize": vm.page_size}
+    if vm.numa_pinning:
+        domain["cpu"] |= {"dedicatedCpuPlacement": True, "numa": {"guestMappingPassthrough": {}}}
+    if vm.pool.resources.counter:
+        domain["resources"] = {"limits": {vm.pool.resources.counter: str(vm.gpus)}}
+    return domain
+
+
+def _host_devices(vm: VirtualMachineSpec) -> Object:
+    offered = vm.pool.resources
+    if vm.pool.publisher == "dra":
+        return {"gpus": [{"name": name, "claimName": _CLAIM, "requestName": name} for name in _gpu_names(vm)]}
+    lists = {
+        "gpus": [{"name": name, "deviceName": _gpu_resource(vm)} for name in _gpu_names(vm)],
+        "hostDevices": [
+            *({"name": f"nvswitch{index}", "deviceName": offered.nvswitches} for index in range(vm.nvswitches)),
+            *({"name": f"audio{index}", "deviceName": offered.audio} for index in range(vm.audio)),
+        ],
+    }
+    return {key: entries for key, entries in lists.items() if entries}
+
+
+def _volumes(vm: VirtualMachineSpec, name: str) -> dict[str, Object]:
+    volumes: dict[str, Object] = {}
+    if vm.disk_size:
+        volumes["root"] = {"dataVolume": {"name": f"{name}-root"}}
+    else:
+        secret = {"imagePullSecret": vm.image_pull_secret} if vm.image_pull_secret else {}
+        volumes["root"] = {"containerDisk": {"image": vm.image, **secret}}
+    if vm.user_data_secret:
+        volumes["cloud-init"] = {"cloudInitNoCloud": {"secretRef": {"name": vm.user_data_secret}}}
+    elif vm.user_data:
+        volumes["cloud-init"] = {"cloudInitNoCloud": {"userData": _as_cloud_init_reads_it(vm.user_data)}}
+    return volumes
+
+
+def _as_cloud_init_reads_it(text: str) -> str:
+    """cloud-init ignores user data behind a byte order mark, and a script cannot start with `#!/bin/sh\\r`."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _data_volume(vm: VirtualMachineSpec, name: str) -> Object:
+    registry = {"url": f"docker://{vm.image}"}
+    if vm.image_pull_secret:
+        registry["secretRef"] = vm.image_pull_secret
+    storage: Object = {"resources": {"requests": {"storage": vm.disk_size}}}
+    if vm.storage_class:
+        storage["storageClassName"] = vm.storage_class
+    return {"metadata": {"name": f"{name}-root"}, "spec": {"source": {"registry": registry}, "storage": storage}}

@@ -1,0 +1,59 @@
+"""Objects for the Prometheus Operator and Grafana."""
+
+import json
+
+from gpu_fabric.manifests.common import Object, kube_object
+from gpu_fabric.manifests.monitoring import alerts, dashboard
+from gpu_fabric.spec import names
+from gpu_fabric.spec.cluster import Installation
+
+_API = "monitoring.coreos.com/v1"
+_COMPONENT = "monitoring"
+_POD_COMPONENT = "__meta_kubernetes_pod_label_app_kubernetes_io_component"
+
+
+def monitoring_objects(installation: Installation) -> dict[str, Object]:
+    settings = installation.monitoring
+
+    def labelled(api: str, kind: str, name: str, defaults: dict[str, str], **fields: Object) -> Object:
+        obj = kube_object(api, kind, name, _COMPONENT, installation.namespace, **fields)
+        obj["metadata"]["labels"] = defaults | obj["metadata"]["labels"] | settings.labels
+        return obj
+
+    objects = {}
+    if settings.alerts:
+        objects["pod-monitor"] = labelled(_API, "PodMonitor", names.PART_OF, {}, spec=_pod_monitor())
+        objects["alert-rules"] = labelled(_API, "PrometheusRule", names.PART_OF, {}, spec=alerts.rule_groups())
+    if settings.dashboard:
+        # Pulumi deletes and re-creates a ConfigMap whose data changes, so no setting goes into the data. Its name is
+        # fixed because Grafana's sidecar would remove a successor's file along with the old ConfigMap.
+        data = {"gpu-fabric.json": json.dumps(dashboard.model(), indent=1)}
+        objects["dashboard"] = labelled(
+            "v1", "ConfigMap", "gpu-fabric-dashboard", {"grafana_dashboard": "1"}, data=data
+        )
+    return objects
+
+
+def _pod_monitor() -> Object:
+    endpoint = {
+        "port": "http",
+        "path": "/metrics",
+        # An agent's `node` is the one that it runs on, whatever it claims.
+        "relabelings": [
+            {
+                "action": "replace",
+                "sourceLabels": [_POD_COMPONENT, "__meta_kubernetes_pod_node_name"],
+                "regex": "agent;(.+)",
+                "targetLabel": "node",
+            }
+        ],
+        "metricRelabelings": [{"action": "labeldrop", "regex": "exported_node"}],
+    }
+    return {
+        "selector": {
+            "matchLabels": {names.PART_OF_LABEL: names.PART_OF},
+            "matchExpressions": [{"key": names.COMPONENT_LABEL, "operator": "In", "values": ["agent", "controller"]}],
+        },
+        "jobLabel": "app.kubernetes.io/name",
+        "podMetricsEndpoints": [endpoint],
+    }

@@ -1,0 +1,1 @@
+"""Merging our settings into a user's own user data."""

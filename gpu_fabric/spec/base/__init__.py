@@ -1,0 +1,1 @@
+"""What every declaration is built from: the base model, the kinds of value, and their schema."""

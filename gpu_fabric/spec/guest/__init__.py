@@ -1,0 +1,1 @@
+"""What a tenant declares: a VM, and the pool that it runs in."""

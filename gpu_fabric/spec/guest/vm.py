@@ -1,0 +1,180 @@
+"""What a tenant asks of a pool: a KubeVirt VM, or a Kata pod."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.model import Model
+from gpu_fabric.spec.base.values import Image, Namespace, ObjectName, Text, WholeNumber
+from gpu_fabric.spec.guest.pool import Labels, PoolOutput, Toleration
+from gpu_fabric.spec.publishing import BOARD_GPUS, PARTITION_SIZES
+
+NVIDIA_KATA_RUNTIME = "kata-qemu-nvidia-gpu"
+
+_CPUS_PER_GPU = 4
+_GIB_PER_GPU = 16
+_MIB_BY_UNIT = {"Mi": 1, "Gi": 1024, "Ti": 1024 * 1024}
+_LONGEST_USER_DATA = 2048  # KubeVirt's limit, in bytes
+_HOPPER_SWITCHES = 4
+_TOOL_BY_WORKLOAD = {"kubevirt": "GpuVirtualMachine", "kata": "kata_pod", "container": "an ordinary pod"}
+
+
+def _a_pool_output(value: object) -> object:
+    if not isinstance(value, Mapping | PoolOutput) or (isinstance(value, Mapping) and "publisher" not in value):
+        raise ValueError('is not the output of one pool; pass cluster.pools["NAME"], or that from a stack reference')
+    return value
+
+
+_Bytes = Annotated[
+    str,
+    Text(
+        "[1-9][0-9]{0,6}[MGTmgt][iI]",
+        16,
+        "is not a size; write a whole number of Mi, Gi or Ti, such as 64Gi",
+        lambda text: text[:-2] + text[-2:].capitalize(),
+    ),
+]
+_VmName = Annotated[
+    str,
+    Text("[a-z0-9]([-a-z0-9]*[a-z0-9])?", 63, "is not a VM's name; use lower-case letters, digits and inner hyphens"),
+]
+
+
+def _mebibytes(size: str) -> int:
+    return int(size[:-2]) * _MIB_BY_UNIT[size[-2:]]
+
+
+class _Guest(Model):
+    pool: Annotated[PoolOutput, BeforeValidator(_a_pool_output)]
+    """One pool's output, from GpuPassthroughCluster, GpuPool or a stack reference."""
+    gpus: WholeNumber = Field(default=1, ge=0, le=16)
+    """How many GPUs. In shared mode, the size of one partition."""
+    nvswitches: WholeNumber = Field(default=0, ge=0, le=16)
+    """How many NVSwitches, in full passthrough. A whole board has 4, or 6 with A100s."""
+    cpus: WholeNumber | None = Field(default=None, ge=1, le=1024)
+    """How many CPU cores. The default is 4 for each GPU."""
+    memory: _Bytes | None = None
+    """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
+    image_pull_secret: ObjectName | None = None
+    """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
+    node_selector: Labels = Field(default_factory=dict)
+    """Labels that the node must have, besides the pool's."""
+    tolerations: tuple[Toleration, ...] = Field(default=(), max_length=64)
+    """Taints to put up with, besides the pool's."""
+
+    @property
+    def cpu_count(self) -> int:
+        return self.cpus or _CPUS_PER_GPU * max(self.gpus, 1)
+
+    @property
+    def memory_size(self) -> str:
+        return self.memory or f"{_GIB_PER_GPU * max(self.gpus, 1)}Gi"
+
+    def warnings(self) -> Iterator[Problem]:
+        """What is allowed but may surprise."""
+        if self.gpus == BOARD_GPUS and not self.nvswitches and self.pool.resources.nvswitches:
+            advice = "is unset, so eight GPUs of an HGX board get no NVLink; ask for its 4 switches (6 with A100s)"
+            yield Problem(("nvswitches",), advice)
+
+    def _pool_problems(self, workload: str) -> Iterator[Problem]:
+        pool = self.pool
+        for key, value in self.node_selector.items():
+            if pool.node_selector.get(key, value) != value:
+                fix = f"contradicts pool {pool.name}, whose nodes have {pool.node_selector[key]}; remove it"
+                yield Problem(("nodeSelector", key), fix, value)
+        if pool.workload != workload:
+            fix = f"has the workload {pool.workload}; use {_TOOL_BY_WORKLOAD[pool.workload]}, or a {workload} pool"
+            yield Problem(("pool",), fix, pool.name)
+        elif pool.publisher == "none":
+            why = "is in vgpu mode" if pool.fabric_mode == "vgpu" else "has both devicePlugin and dra off"
+            yield Problem(("pool",), f"{why}, so gpu-fabric offers none of its GPUs; use another pool", pool.name)
+        else:
+            yield from self._count_problems()
+
+    def _count_problems(self) -> Iterator[Problem]:
+        pool = self.pool
+        if not self.gpus and not self.nvswitches:
+            yield Problem(("gpus",), "asks for nothing; write 1 or more, or ask for nvswitches", 0)
+        if self.gpus and pool.fabric_mode == "shared-nvswitch":
+            sizes = sorted(map(int, pool.resources.partitions)) or list(PARTITION_SIZES)
+            if self.gpus not in sizes:
+                fix = f"is not a partition size of pool {pool.name}; write {' or '.join(map(str, sizes))}"
+                yield Problem(("gpus",), fix, self.gpus)
+        if self.nvswitches and not pool.resources.nvswitches:
+            fix = f"cannot be had: pool {pool.name} keeps its NVSwitches on the host; remove it"
+            yield Problem(("nvswitches",), fix, self.nvswitches)
+
+
+class VirtualMachineSpec(_Guest):
+    """The arguments of GpuVirtualMachine."""
+
+    image: Image
+    """The container disk to boot. It must boot by UEFI, and install or hold NVIDIA's driver."""
+    name: _VmName | None = None
+    """The VM's name in Kubernetes. The default is the component's name."""
+    namespace: Namespace | None = None
+    """The VM's namespace. The default is the provider's."""
+    labels: Labels = Field(default_factory=dict)
+    """Labels for the VM and its pod, which a Service can select."""
+    audio: WholeNumber = Field(default=0, ge=0, le=16)
+    """How many of the cards' audio functions to attach."""
+    disk_size: _Bytes | None = None
+    """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
+    storage_class: ObjectName | None = None
+    """The StorageClass of that disk. The default is the cluster's."""
+    user_data: str | None = None
+    """cloud-init user data, up to 2048 bytes. Whoever can read the VM can read it."""
+    user_data_secret: ObjectName | None = None
+    """A Secret whose key `userdata` holds the user data."""
+    run_strategy: Literal["Always", "RerunOnFailure", "Manual", "Halted"] = "Always"
+    """When KubeVirt runs the VM. The first two try again after a failed start."""
+    numa_pinning: bool = False
+    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes."""
+    hugepage_size: Literal["1Gi", "2Mi"] | None = None
+    """Back the memory with huge pages of this size. The default is none, or 1Gi with `numaPinning`."""
+
+    @property
+    def page_size(self) -> str | None:
+        return self.hugepage_size or ("1Gi" if self.numa_pinning else None)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self._pool_problems("kubevirt")
+        if self.audio and not self.pool.resources.audio:
+            fix = f"cannot be had: pool {self.pool.name} offers no audio functions; remove it"
+            yield Problem(("audio",), fix, self.audio)
+        elif self.audio > self.gpus:
+            yield Problem(("audio",), f"is more than the VM has cards; write at most {self.gpus}", self.audio)
+        if self.storage_class and not self.disk_size:
+            yield Problem(("storageClass",), "has no disk to apply to; add diskSize", self.storage_class)
+        if self.user_data is not None and self.user_data_secret:
+            yield Problem(("userData",), "give either userData or userDataSecret, not both")
+        if (size := len((self.user_data or "").encode(errors="replace"))) > _LONGEST_USER_DATA:
+            fix = f"has {size} bytes, and KubeVirt takes {_LONGEST_USER_DATA}; put it in a Secret, as userDataSecret"
+            yield Problem(("userData",), fix)
+        if self.page_size and _mebibytes(self.memory_size) % _mebibytes(self.page_size):
+            fix = f"is not a whole number of {self.page_size} huge pages; round it"
+            yield Problem(("memory",), fix, self.memory_size)
+
+
+class KataPodSpec(_Guest):
+    """The arguments of kata_pod."""
+
+    image: Image
+    """The container's image."""
+    command: tuple[str, ...] = Field(default=(), max_length=256)
+    """The container's command. The default is the image's."""
+    runtime_class_name: ObjectName = NVIDIA_KATA_RUNTIME
+    """The RuntimeClass that kata-deploy created."""
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self._pool_problems("kata")
+        known_mix = self.nvswitches == _HOPPER_SWITCHES and self.gpus in (0, BOARD_GPUS)
+        on_nvidia_guest = self.runtime_class_name.startswith(NVIDIA_KATA_RUNTIME)
+        if self.nvswitches and self.pool.resources.nvswitches and on_nvidia_guest and not known_mix:
+            fix = (
+                f"with {self.gpus} GPUs panics NVIDIA's Kata guest, which takes {_HOPPER_SWITCHES} switches with "
+                f"{BOARD_GPUS} GPUs or with none; ask for one of those, or for no switches"
+            )
+            yield Problem(("nvswitches",), fix, self.nvswitches)

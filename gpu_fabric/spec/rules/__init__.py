@@ -1,0 +1,1 @@
+"""Rules and warnings that involve several keys of a pool."""

@@ -1,0 +1,140 @@
+"""Rules about the node image that involve other keys of the pool."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec import names, needs, roles
+from gpu_fabric.spec.node_image import NodeImageSettings
+
+if TYPE_CHECKING:
+    from gpu_fabric.spec.pool import PoolSpec
+
+
+def problems(pool: "PoolSpec") -> Iterator[Problem]:
+    if (image := pool.node_image) is not None:
+        for check in (_labels, _kernel_arguments, _pinned_ids, _bottlerocket_release, _limits_of_the_system):
+            yield from (problem.under("nodeImage") for problem in check(pool, image))
+
+
+def warnings(pool: "PoolSpec") -> Iterator[Problem]:
+    if (image := pool.node_image) is None:
+        return
+    for key in pool.node_selector:
+        if needs.who_sets(key) == "administrator":
+            advice = "cannot be set by a kubelet, so the node image leaves it out; label each node once it has joined"
+            yield Problem(("nodeSelector", key), advice)
+    for check in (_assumptions, _surprises):
+        yield from (warning.under("nodeImage") for warning in check(pool, image))
+
+
+def label_problem(key: str) -> str | None:
+    """Why a node must not register with this label."""
+    if key in names.NODE_LABELS:
+        return "is a label that gpu-fabric sets itself; remove it"
+    if needs.who_sets(key) == "administrator":
+        return "is reserved by Kubernetes, and a kubelet may not set it; use a prefix of your own, such as example.com/"
+    return None
+
+
+def release(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def _labels(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    for key, value in image.labels.items():
+        if reason := label_problem(key):
+            yield Problem(("labels", key), reason, value)
+        elif needs.who_sets(key) == "platform":
+            yield Problem(("labels", key), "is set by the kubelet or the cloud; remove it", value)
+        elif pool.node_selector.get(key, value) != value:
+            fix = f'differs from "{pool.node_selector[key]}" in nodeSelector, so no node would be selected; remove it'
+            yield Problem(("labels", key), fix, value)
+
+
+def _kernel_arguments(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    needed = needs.needs_of(pool, image)
+    for argument in image.kernel_arguments:
+        if ours := needed.clash(argument):
+            hint = ", or set iommuPassthrough" if ours.startswith(("iommu=", "iommu.")) else ""
+            yield Problem(("kernelArguments",), f"conflicts: the pool needs {ours}; remove it{hint}", argument)
+        elif argument.startswith("hugepagesz=") and f"default_{argument}" not in image.kernel_arguments:
+            fix = f"depends on its place, and these are sorted; write default_{argument} and hugepages=N"
+            yield Problem(("kernelArguments",), fix, argument)
+
+
+def _pinned_ids(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    if roles.fabric_mode(pool) == "shared-nvswitch":
+        cause = "shared-nvswitch mode needs NVIDIA's driver on it first, to read the module IDs and train the links"
+    elif roles.binder(pool) == "none":
+        cause = "this pool keeps its GPUs on NVIDIA's driver"
+    elif image.cpu == "grace":
+        cause = "a GPU on Grace belongs to nvgrace_gpu_vfio_pci, not to vfio-pci"
+    elif image.has_host_publishers and roles.binder(pool) == "agent" and not _leaves_gpus_out(pool):
+        cause = "an NVIDIA variant's boot waits for NVIDIA's driver, which fails to load when it finds no GPU"
+    else:
+        return
+    for pci_id in image.pinned_gpu_ids:
+        fix = f"would pin a GPU or NVSwitch at boot, but {cause}; list only audio and USB functions here"
+        yield Problem(("vfioIds",), fix, pci_id)
+
+
+def _leaves_gpus_out(pool: "PoolSpec") -> bool:
+    return pool.devices.ids is not None or pool.devices.addresses is not None
+
+
+def _bottlerocket_release(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    if image.os != "bottlerocket":
+        return
+    publisher = roles.publisher(pool)
+    if publisher == "host-dra":
+        first, lack = needs.BOTTLEROCKET_DRA_SWITCH, "has no DRA driver of its own"
+        if (image.kubernetes_version or (0, 0)) < needs.BOTTLEROCKET_DRA_KUBERNETES:
+            oldest = f"Kubernetes {release(needs.BOTTLEROCKET_DRA_KUBERNETES)} (Bottlerocket {release(first)})"
+            fix = f"{lack}; use a variant for {oldest} or later, or the device plugin"
+            yield Problem(("variant",), fix, image.variant)
+    elif image.has_host_publishers and publisher != "host-device-plugin":
+        first, lack = needs.BOTTLEROCKET_PLUGIN_SWITCH, "cannot turn off the image's own NVIDIA device plugin"
+    else:
+        first, lack = needs.BOTTLEROCKET_MODULE_AUTOLOAD, "lacks the settings for loading kernel modules at boot"
+    if not image.is_at_least(*first):
+        yield Problem(("version",), f"{lack}; use Bottlerocket {release(first)} or later", image.version)
+
+
+def _limits_of_the_system(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    if image.os == "talos" and image.cpu == "grace" and roles.binder(pool) != "none":
+        fix = "needs the module nvgrace_gpu_vfio_pci for passthrough, which Talos lacks; use ubuntu or rhel"
+        yield Problem(("cpu",), fix, image.cpu)
+    if image.startup_taint and not needs.can_taint(image):
+        fix = f"needs OpenShift {release(needs.OPENSHIFT_KUBELET_DROP_INS)} or later; upgrade, or remove it"
+        yield Problem(("startupTaint",), fix, True)
+
+
+def _assumptions(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    if image.os == "bottlerocket" and image.variant is None:
+        advice = "is unset, so a standard variant is assumed; on an NVIDIA variant give its name, or two plugins run"
+        yield Problem(("variant",), advice)
+    if image.version is None and image.has_host_publishers:
+        newest = release(needs.BOTTLEROCKET_DRA_SWITCH)
+        yield Problem(("version",), f"is unset, so {newest} or later is assumed; set it, as an older one may not boot")
+    if image.version is None and image.os == "talos":
+        yield Problem(("version",), "is unset, so 1.14 or later is assumed; set it, as 1.13 needs another patch")
+
+
+def _surprises(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+    driverless = not image.is_nvidia_variant and image.os in ("bottlerocket", "al2023")
+    if driverless and needs.needs_nvidia_driver(pool) and needs.driver_source(pool) == "host":
+        advice = "has no NVIDIA driver, which this pool needs; use an NVIDIA variant, unless your own build adds one"
+        yield Problem(("variant",), advice, image.variant or "standard")
+    if image.has_host_publishers and image.pinned_gpu_ids:
+        advice = "may stop the boot if it leaves NVIDIA's driver no GPU; for pinned GPUs use a standard variant"
+        yield Problem(("vfioIds",), advice, list(image.pinned_gpu_ids))
+    if image.os == "bottlerocket" and image.cpu == "grace" and roles.binder(pool) != "none":
+        yield Problem(("cpu",), "needs the module nvgrace_gpu_vfio_pci; check that your build has it", image.cpu)
+    if image.startup_taint and needs.driver_source(pool) == "gpu-operator":
+        advice = f"keeps the GPU Operator's driver away until its daemonsets.tolerations has {names.STARTUP_TAINT}"
+        yield Problem(("startupTaint",), advice, True)
+    if needs.wants_taint(pool, image) and not needs.can_taint(image):
+        first = release(needs.OPENSHIFT_KUBELET_DROP_INS)
+        advice = f"cannot register with the start-up taint, which needs {first}; set startupTaint: false to accept that"
+        yield Problem(("version",), advice, image.version)

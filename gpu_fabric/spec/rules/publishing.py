@@ -1,0 +1,165 @@
+"""Rules about publishing that involve other keys of the pool."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpu_fabric.problems import Problem
+from gpu_fabric.spec import resources, roles, versions
+from gpu_fabric.spec.publishing import BOARD_GPUS, DraSettings
+
+if TYPE_CHECKING:
+    from gpu_fabric.spec.pool import PoolSpec
+
+_NVIDIA_PLUGIN_KEYS = ("version", "image", "runtimeClassName")
+_DRA_DEPLOYMENT_KEYS = ("version", "image", "driverRoot", "featureGates")
+# A100, H100, H200, B200, GH200, GB200, L40S and T4: the GPU is the card's only function.
+_SINGLE_FUNCTION_GPUS = frozenset(
+    f"10de:{device}" for device in ["20b0", "20b2", "2330", "2331", "2335", "2901", "2342", "2941", "26b9", "1eb8"]
+)
+
+
+def problems(pool: "PoolSpec") -> Iterator[Problem]:
+    publisher = roles.publisher(pool)
+    if publisher == "device-plugin":
+        yield from _own_plugin_problems(pool)
+    elif publisher in ("nvidia-device-plugin", "host-device-plugin"):
+        yield from _nvidia_plugin_problems(pool)
+    elif publisher in ("dra", "host-dra") and pool.dra is not None:
+        yield from _dra_problems(pool, pool.dra)
+
+
+def warnings(pool: "PoolSpec") -> Iterator[Problem]:
+    publisher = roles.publisher(pool)
+    if roles.fabric_mode(pool) == "vgpu":
+        return
+    if publisher == "none":
+        advice = "and dra.enabled is not on, so nothing offers this pool's GPUs; turn one on unless you run your own"
+        yield Problem(("devicePlugin", "enabled"), f"is off {advice}", False)
+    elif publisher in ("dra", "host-dra") and pool.dra is not None:
+        yield from _dra_warnings(pool, pool.dra)
+    else:
+        yield from _plugin_warnings(pool)
+
+
+def _own_plugin_problems(pool: "PoolSpec") -> Iterator[Problem]:
+    name = resources.base_name(pool)
+    if pool.workload == "kata" and not all(part[0].isalpha() for part in name.split("/")):
+        fix = "cannot name CDI devices for Kata; set a resourceName whose two parts each start with a letter"
+        yield Problem(("devicePlugin", "resourceName"), fix, name)
+
+
+def _nvidia_plugin_problems(pool: "PoolSpec") -> Iterator[Problem]:
+    name = pool.device_plugin.resource_name
+    if name not in (None, resources.NVIDIA_GPU):
+        fix = f"cannot be honoured: NVIDIA's device plugin offers {resources.NVIDIA_GPU} to containers; remove it"
+        yield Problem(("devicePlugin", "resourceName"), fix, name)
+    for key, listed in (("ids", pool.devices.ids), ("addresses", pool.devices.addresses)):
+        if listed:
+            fix = (
+                "cannot be honoured: NVIDIA's device plugin offers every GPU of a node; "
+                "remove it, or publish through DRA and select by devices.addresses"
+            )
+            yield Problem(("devices", key), fix, list(listed))
+
+
+def _dra_problems(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+    if pool.workload == "kata":
+        fix = (
+            "cannot serve the workload kata: Kata's runtime reads only what a device plugin has allocated; "
+            "remove devicePlugin.enabled: false, or use the workload kubevirt"
+        )
+        yield Problem(("dra", "enabled"), fix, True)
+    if roles.fabric_mode(pool) == "shared-nvswitch" and versions.PARTITION_GATE not in dra.release.gates:
+        fix = f"knows no partitions, which the mode shared-nvswitch needs; use {versions.DEFAULT_DRA_VERSION} or later"
+        yield Problem(("dra", "version"), fix, dra.driver_version)
+    if pool.workload == "container":
+        if pool.devices.ids:
+            fix = "cannot be honoured: the DRA driver gives no PCI ID for a container's GPU; use devices.addresses"
+            yield Problem(("devices", "ids"), fix, list(pool.devices.ids))
+        return
+    for gate, other in versions.EXCLUSIVE_GATES:
+        if other == versions.PASSTHROUGH_GATE and dra.feature_gates.get(gate):
+            fix = "stops a driver that serves VMs from starting; remove it, or use the workload container"
+            yield Problem(("dra", "featureGates", gate), fix, True)
+    for pci_id in _pinned_gpus(pool):
+        fix = (
+            "pins a GPU to vfio at boot, but the DRA driver must find it on nvidia and binds it for each VM itself; "
+            "remove it (a card's audio function may stay), or publish through the device plugin"
+        )
+        yield Problem(("nodeImage", "vfioIds"), fix, pci_id)
+
+
+def _pinned_gpus(pool: "PoolSpec") -> list[str]:
+    image = pool.node_image
+    if image is None:
+        return []
+    return sorted({*image.pinned_gpu_ids, *(set(image.vfio_ids) & set(pool.devices.ids or ()))})
+
+
+def _plugin_warnings(pool: "PoolSpec") -> Iterator[Problem]:
+    plugin, publisher = pool.device_plugin, roles.publisher(pool)
+    if pool.dra is not None and pool.dra.enabled:
+        advice = "has no effect: the device plugin is on too, and wins; set devicePlugin.enabled: false to use DRA"
+        yield Problem(("dra", "enabled"), advice, True)
+    if publisher != "nvidia-device-plugin":
+        why = "the OS runs its own device plugin" if pool.workload == "container" else "it is for container pools"
+        yield from _unused("devicePlugin", plugin.to_data(), _NVIDIA_PLUGIN_KEYS, why)
+    elif pool.fabric_manager is not None and pool.fabric_manager.driver_source == "container":
+        advice = (
+            "needs the NVIDIA Container Toolkit, which gpu-fabric does not install; "
+            "install it on the nodes with the driver root /run/nvidia/driver, or publish through DRA"
+        )
+        yield Problem(("devicePlugin",), advice)
+    if publisher == "device-plugin" and plugin.resource_name == resources.NVIDIA_GPU:
+        advice = "is what ordinary GPU containers ask for, and they cannot use a GPU on vfio; choose another name"
+        yield Problem(("devicePlugin", "resourceName"), advice, plugin.resource_name)
+    if plugin.partitions != "flexible":
+        if roles.fabric_mode(pool) != "shared-nvswitch":
+            advice = "has no effect until the pool's fabricManager.mode is shared-nvswitch"
+            yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
+        elif spare := BOARD_GPUS - sum(plugin.partitions):
+            advice = f"leaves {spare} of a board's {BOARD_GPUS} GPUs unused; add partitions to offer them"
+            yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
+
+
+def _dra_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+    if roles.publisher(pool) == "host-dra":
+        yield from _unused("dra", dra.to_data(), _DRA_DEPLOYMENT_KEYS, "the OS runs its own DRA driver")
+        return
+    if dra.is_newer_than_known:
+        advice = "is newer than gpu-fabric knows, and is deployed like v{}.{}".format(*dra.release.minor)
+        yield Problem(("dra", "version"), advice, dra.driver_version)
+    tagged = versions.version_in_tag(dra.image)
+    if tagged and versions.minor_of(tagged) != versions.minor_of(dra.driver_version):
+        advice = f"is tagged {tagged}, but gets the settings of version {dra.driver_version}; make the two agree"
+        yield Problem(("dra", "image"), advice, dra.image)
+    if pool.workload != "container" and _may_have_audio(pool):
+        yield from _audio_warnings(pool, dra)
+
+
+def _audio_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+    silence = "For cards with no other functions, naming their devices.ids silences this"
+    if dra.release.unbinds_audio:
+        advice = (
+            "takes a display card's audio function off its driver when a VM starts, and leaves it driverless; "
+            f"use v0.4.1 with that function in nodeImage.vfioIds, or the device plugin. {silence}"
+        )
+        yield Problem(("dra", "version"), advice, dra.driver_version)
+    elif pool.node_image is None or not pool.node_image.vfio_ids:
+        advice = (
+            "binds only the GPU function, so no VM starts while a card's audio or USB function has a host driver; "
+            f"list those functions in nodeImage.vfioIds, or use the device plugin. {silence}"
+        )
+        yield Problem(("dra", "version"), advice, dra.driver_version)
+
+
+def _may_have_audio(pool: "PoolSpec") -> bool:
+    if roles.fabric_mode(pool) == "shared-nvswitch":
+        return False
+    return not (pool.devices.ids and _SINGLE_FUNCTION_GPUS.issuperset(pool.devices.ids))
+
+
+def _unused(section: str, given: dict[str, object], keys: tuple[str, ...], why: str) -> Iterator[Problem]:
+    for key in keys:
+        if given.get(key):
+            yield Problem((section, key), f"has no effect: {why}; remove it", given[key])

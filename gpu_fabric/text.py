@@ -1,0 +1,9 @@
+"""Wording that many messages share."""
+
+from collections.abc import Iterable
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """`a, b and 3 more`."""
+    every = list(names)
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")
