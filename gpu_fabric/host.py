@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpu_fabric.clock import Clock
+
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
@@ -38,6 +40,7 @@ class Host:
 
     def __init__(self, root: Path | str = "/") -> None:
         self.root = Path(root).absolute()
+        self.clock = Clock()
         self._prefix = str(self.root).rstrip("/") + "/"
         self.may_fork = False  # quicker than starting Python again, but safe only with no thread, a library's included
         self._worker: _socket.socket | None = None

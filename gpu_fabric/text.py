@@ -7,3 +7,8 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     """`a, b and 3 more`."""
     every = list(names)
     return ", ".join(every[:most]) + (f" and {len(every) - most} more" if len(every) > most else "")
+
+
+def sentences(messages: Iterable[str]) -> str:
+    """The messages as one, each said once."""
+    return " ".join(dict.fromkeys(messages))

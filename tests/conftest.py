@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+pytest.register_assert_rewrite("tests.agent.rig")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -53,3 +55,18 @@ def builder():
 
     with built_image() as builder:
         yield builder
+
+
+@pytest.fixture
+def make_node():
+    """Makes a simulated node with the real agent on it."""
+    from tests.agent.rig import Rig
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *machine, **options: stack.enter_context(contextlib.closing(Rig(*machine, **options)))
+
+
+@pytest.fixture
+def node(make_node):
+    """An HGX H100 whose image has NVIDIA's driver and Fabric Manager."""
+    return make_node()

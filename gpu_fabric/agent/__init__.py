@@ -1,1 +1,1 @@
-"""One node's loop: observe, plan, apply, report. `node` does the work; `loop` ties it to the node's GpuNode."""
+"""The node agent. `loop` ties it to its GpuNode, `node` makes one pass, and `runner` runs that pass's `steps`."""

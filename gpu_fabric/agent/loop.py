@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.agent.node import Node, Observation
-from gpu_fabric.agent.report import status_of
-from gpu_fabric.api.gpu_node import GpuNodeSpec, bare_pool
+from gpu_fabric.agent.status import status_of
+from gpu_fabric.api.gpu_node import GpuNodeSpec, GpuNodeStatus, bare_pool
 from gpu_fabric.host import Host
 from gpu_fabric.kube import events, kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
@@ -39,7 +39,7 @@ class Agent:
         self._identity = identity
         self._wake = threading.Event()
         self._stopping = False
-        self._status: Object = {}
+        self._status: GpuNodeStatus | None = None
         self._node = Node(host, state_dir, pod=identity.pod, patch_status=self._patch_node_status, wake=self._wake.set)
         self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, fieldSelector=f"metadata.name={identity.node}")
         self.metrics = AgentMetrics(identity.node, lambda: self._status)
@@ -98,13 +98,15 @@ class Agent:
 
     def _report(self, gpu_node: Object, seen: Observation) -> Object:
         before = gpu_node.get("status", {})
-        status = self._status = status_of(
+        self._status = status_of(
             seen,
-            gpu_node,
+            generation=gpu_node["metadata"]["generation"],
             boot_id=self._host.boot_id(),
             revision=self._identity.revision,
+            since={(each["type"], each["status"]): each["lastTransitionTime"] for each in before.get("conditions", ())},
             now=timestamps.stamp(time.time()),
         )
+        status = self._status.to_data()
         if status == before:
             return gpu_node
         written = self._api.replace(gpu_node | {"status": status}, "status")

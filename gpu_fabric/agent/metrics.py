@@ -8,11 +8,11 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpu_fabric.kube.api import Object
+from gpu_fabric.api.gpu_node import GpuNodeStatus
 
 
 class AgentMetrics(Collector):
-    def __init__(self, node: str, status: Callable[[], Object]) -> None:
+    def __init__(self, node: str, status: Callable[[], GpuNodeStatus | None]) -> None:
         self._node = node
         self._status = status
         self.registry = CollectorRegistry()
@@ -24,19 +24,17 @@ class AgentMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
-        if not status:
+        if status is None:
             return
-        gpus = [device for device in status["devices"] if device["kind"] == "gpu"]
-        partitions = status.get("fabric", {}).get("partitions", ())
-        yield self._gauge(
-            "phase", "1 for the node's phase and reason.", ["phase", "reason"], {(status["phase"], status["reason"]): 1}
-        )
-        yield self._gauge("gpus", "GPUs by driver.", ["driver"], Counter((gpu.get("driver", "none"),) for gpu in gpus))
-        yield self._gauge("gpus_granted", "GPUs granted to pods.", [], {(): sum("holder" in gpu for gpu in gpus)})
-        yield self._gauge(
-            "offered", "Devices on offer.", ["resource"], {(name,): count for name, count in status["offered"].items()}
-        )
-        active = Counter((str(len(each["modules"])),) for each in partitions if each["active"])
+        gpus = [device for device in status.devices if device.kind == "gpu"]
+        partitions = status.fabric.partitions if status.fabric else ()
+        phase = {(status.phase, status.reason): 1}
+        yield self._gauge("phase", "1 for the node's phase and reason.", ["phase", "reason"], phase)
+        yield self._gauge("gpus", "GPUs by driver.", ["driver"], Counter((gpu.driver or "none",) for gpu in gpus))
+        yield self._gauge("gpus_granted", "GPUs granted to pods.", [], {(): sum(bool(gpu.holder) for gpu in gpus)})
+        offered = {(name,): count for name, count in status.offered.items()}
+        yield self._gauge("offered", "Devices on offer.", ["resource"], offered)
+        active = Counter((str(len(each.modules)),) for each in partitions if each.active)
         yield self._gauge("active_partitions", "Active partitions by size.", ["size"], active)
 
     def _gauge(self, name: str, about: str, labels: list[str], values: Mapping[Any, int]) -> Metric:

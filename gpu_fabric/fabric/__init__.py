@@ -1,4 +1,4 @@
-"""NVIDIA's Fabric Manager on one host: its configuration, its partitions and the module map. Standard library only."""
+"""NVIDIA's Fabric Manager on one host: its configuration, its partitions and the module map."""
 
 from gpu_fabric.fabric.board import Board, Partition
 from gpu_fabric.fabric.driver import Daemon, Driver

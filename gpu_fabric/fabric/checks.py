@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from gpu_fabric import hardware
-from gpu_fabric.fabric import Daemon, Driver, FabricError, config, paths
+from gpu_fabric.fabric import config, paths
+from gpu_fabric.fabric.driver import Daemon, Driver
+from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
 from gpu_fabric.pci import Inventory, Kind, holders
 from gpu_fabric.spec.fabric import MODES, FabricManagerSettings, FabricMode

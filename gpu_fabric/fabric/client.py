@@ -1,7 +1,6 @@
 """Fabric Manager's partition API, one child process for each call."""
 
 import json
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +74,7 @@ class Client:
         answer = self._ask_once(request)
         for delay in _RETRY_DELAYS:
             if answer.get("code") in _STILL_STARTING:
-                time.sleep(delay)
+                self._host.clock.sleep(delay)
                 answer = self._ask_once(request)
         return answer
 

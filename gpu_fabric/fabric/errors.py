@@ -1,4 +1,4 @@
-"""The one error of this package."""
+"""The errors of this package."""
 
 
 class FabricError(Exception):
@@ -14,3 +14,7 @@ class FabricError(Exception):
         self.reason = reason
         self.transient = transient
         self.code = code
+
+
+class StartError(FabricError):
+    """The host's Fabric Manager did not start. Trying again at once would only fill its log."""

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gpu_fabric.fabric import Driver, FabricError, ModuleMap, checks
+from gpu_fabric.fabric import checks
+from gpu_fabric.fabric.driver import Driver
+from gpu_fabric.fabric.errors import FabricError
+from gpu_fabric.fabric.module_map import ModuleMap
 from gpu_fabric.host import Host
 from gpu_fabric.pci import Binder, Inventory, Selection
 
 
-class ModuleMapKeeper:
-    """`users` tells who has each busy GPU. Every method raises FabricError on failure."""
+class ModuleReader:
+    """Reads module IDs from the driver into the stored map. `users` tells who has each busy GPU."""
 
     def __init__(
         self, host: Host, state_dir: Path, binder: Binder, users: Callable[[Inventory], dict[str, str]]

@@ -1,18 +1,18 @@
 """What the agent changes about a node's Fabric Manager, recorded first so that it can be undone after any restart."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpu_fabric.fabric import Driver, FabricError, config, files, paths
+from gpu_fabric.fabric import config, files, paths
+from gpu_fabric.fabric.driver import Driver
+from gpu_fabric.fabric.errors import FabricError, StartError
 from gpu_fabric.fabric.host_unit import HostUnit
 from gpu_fabric.host import Host
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
 _VERSION = 1
-_SECONDS_BETWEEN_STARTS = 10
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,11 @@ class _Record:
 
 
 class Setup:
-    """Every method raises FabricError on failure. `require_idle` raises while a GPU is in use."""
+    """Our changes to the host's Fabric Manager. `require_idle` raises FabricError while a GPU is in use."""
 
     def __init__(self, host: Host, state_dir: Path, require_idle: Callable[[], None]) -> None:
         self._path, self._require_idle = state_dir / "fabric-manager.json", require_idle
         self._unit, self._driver = HostUnit(host), Driver(host, "/")
-        self._failed_start: tuple[float, FabricError] | None = None
         self.warnings: dict[str, str] = {}
 
     def differs_from(self, settings: FabricManagerSettings | None, *, whole_board: bool) -> bool:
@@ -107,7 +106,6 @@ class Setup:
                 self._require_idle()
                 self._unit.stop()
         self.warnings.clear()
-        self._failed_start = None
         if record and record.was_active and not self._driver.daemon():
             try:
                 self._unit.start()
@@ -120,13 +118,10 @@ class Setup:
         return record.keys[config.MODE] != "0" or not record.keys.items() <= before.items()
 
     def _start(self) -> None:
-        if self._failed_start and time.monotonic() < self._failed_start[0]:
-            raise self._failed_start[1]
         try:
             self._unit.start()
         except FabricError as error:
-            self._failed_start = time.monotonic() + _SECONDS_BETWEEN_STARTS, error
-            raise
+            raise StartError(str(error), error.reason, transient=error.transient) from None
 
     def _reset_after_cold_start(self, record: _Record) -> None:
         """NVLink5 GPUs keep stale partition state until they are reset with Fabric Manager up."""

@@ -2,33 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from gpu_fabric import pci, publish
-from gpu_fabric.fabric import Board
+from gpu_fabric.fabric import Board, FabricError
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Outcome
-from gpu_fabric.spec import roles
-from gpu_fabric.spec.pool import PoolSpec
-from gpu_fabric.spec.resources import resources
+from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.plan.publishers import RunBy
 
-__all__ = ["Publishing"]
-
-_EXPECTED: dict[roles.Publisher, tuple[publish.PublisherKind, ...]] = {
-    "nvidia-device-plugin": ("nvidia-device-plugin",),
-    "host-device-plugin": ("nvidia-device-plugin",),
-    "dra": ("dra",),
-    "host-dra": ("dra", "host-dra"),
-}
-_PUBLISHED_BY: dict[roles.Publisher, str] = {
-    "nvidia-device-plugin": "NVIDIA's device plugin",
-    "host-device-plugin": "the host's own device plugin",
-    "dra": "NVIDIA's DRA driver",
-    "host-dra": "the host's own DRA driver",
-}
 _HOST_FIX = "On Bottlerocket, boot the node with the settings from `gpu-fabric node-image`."
 
 
@@ -50,14 +35,14 @@ class Publishing:
         self._unreadable = Outcome("failed", "GrantRecordUnreadable")
         self._standing_back: Outcome | None = None
 
-    def rivals(self, pool: PoolSpec) -> Outcome:
+    def rivals(self, group: GpuGroup) -> Outcome:
         """`blocked` while someone else publishes this node's GPUs. Until that ends, nothing new is granted."""
         allocatable = {}
         with contextlib.suppress(publish.KubeletError):
             allocatable = self._kubelet.allocatable()
             self._kubelet.pods()  # starts the clock after which `workloads` believes the list
         found = publish.publishers(self._host, allocatable)
-        rivals = [other for other in found if _is_rival(other, pool)]
+        rivals = [other for other in found if _is_rival(other, group)]
         if not rivals:
             self._standing_back = None
             others = " and ".join(map(str, found))
@@ -72,42 +57,52 @@ class Publishing:
 
     def serve(
         self,
-        pool: PoolSpec,
+        group: GpuGroup,
         inventory: pci.Inventory,
         groups: Sequence[pci.UsableGroup],
         board: Board | None,
         *,
-        draining: bool = False,
+        accepting: bool,
     ) -> Outcome:
-        """Offer `groups`, and read them back from the kubelet. While `draining`, nothing new is granted."""
-        publisher = roles.publisher(pool)
-        if publisher != "device-plugin":
+        """Offer `groups`, and read them back from the kubelet. Unless `accepting`, nothing new is granted."""
+        if group.publisher.run_by is not RunBy.AGENT:
             withdrawn = self.withdraw(board)
             if not withdrawn.done:
                 return withdrawn
-            if publisher == "none":
-                return replace(withdrawn, reason="NothingPublished", message=_why_nothing(pool))
-            message = f"The GPUs are left to {_PUBLISHED_BY[publisher]}."
+            if group.publisher.run_by is RunBy.USER:
+                return replace(withdrawn, reason="NothingPublished", message=_why_nothing(group))
+            message = f"The GPUs are left to {group.publisher.title}."
             return replace(withdrawn, reason="PublishedByOther", message=message)
         if (plugin := self._open()) is None:
             return self._unreadable
-        closed = "it is being drained" if draining else "another publisher runs on it" if self._standing_back else ""
-        outcome = plugin.serve(_terms(pool), inventory, groups, board, closed)
-        return outcome if draining else self._standing_back or outcome
+        closed = (
+            "it is being drained" if not accepting else "another publisher runs on it" if self._standing_back else ""
+        )
+        outcome = plugin.serve(_terms(group), inventory, groups, board, closed)
+        return outcome if not accepting else self._standing_back or outcome
 
     def withdraw(self, board: Board | None = None) -> Outcome:
         """Undo everything, once no pod holds anything. `board` is needed only if `serve` has not had one."""
         plugin = self._open()
         return self._unreadable if plugin is None else plugin.withdraw(board)
 
-    def workloads(self, pool: PoolSpec, inventory: pci.Inventory) -> list[str] | None:
+    def workloads(self, group: GpuGroup, inventory: pci.Inventory) -> list[str] | None:
         """Who uses the pool's GPUs, or None while that cannot be known. After a draining `serve` it can only shrink."""
-        selection = pci.Selection(pool.devices.ids or (), pool.devices.addresses or (), nvswitches=True)
+        selection = pci.Selection(group.devices.ids or (), group.devices.addresses or (), nvswitches=True)
         plugin = self._open()
         return None if plugin is None else plugin.workloads(inventory, pci.select(inventory, selection).addresses)
 
     def held(self) -> set[str]:
         return {address for granted in self.grants() for address in granted.addresses}
+
+    def free_leaked(self, board: Board, in_use: Collection[str] | None) -> None:
+        board.free_leaked(in_use)
+
+    def free_all(self, board: Board) -> None:
+        with contextlib.suppress(FabricError):  # one that is down starts cold, once its record is gone
+            for partition in board.table():
+                if partition.active:
+                    board.deactivate(partition.id)
 
     def offered(self) -> dict[str, int]:
         return self._plugin.offered() if self._plugin else {}
@@ -132,28 +127,27 @@ class Publishing:
             return self._plugin
 
 
-def _terms(pool: PoolSpec) -> publish.Terms:
-    names, layout = resources(pool), pool.device_plugin.partitions
+def _terms(group: GpuGroup) -> publish.Terms:
+    names = group.resources
     return publish.Terms(
         gpus=names.gpus,
         nvswitches=names.nvswitches,
         audio=names.audio,
         partitions=names.partitions,
         counter=names.counter,
-        layout=None if layout == "flexible" else tuple(layout),
-        kata=pool.workload == "kata",
+        layout=group.layout,
+        kata=group.workload == "kata",
     )
 
 
-def _is_rival(other: publish.Publisher, pool: PoolSpec) -> bool:
-    publisher = roles.publisher(pool)
-    if publisher == "none":
+def _is_rival(other: publish.Publisher, group: GpuGroup) -> bool:
+    if group.publisher.run_by is RunBy.USER:
         # People turn ours off to run their own. That clashes only if theirs needs the GPUs on NVIDIA's driver.
-        return roles.binder(pool) == "agent" and other.kind != "vfio-plugin"
-    return other.kind not in _EXPECTED.get(publisher, ())
+        return group.binder == "agent" and other.kind != "vfio-plugin"
+    return other.kind not in group.publisher.seen_as
 
 
-def _why_nothing(pool: PoolSpec) -> str:
-    if roles.fabric_mode(pool) == "vgpu":
+def _why_nothing(group: GpuGroup) -> str:
+    if group.fabric_mode == "vgpu":
         return "gpu-fabric publishes nothing in mode vgpu."
     return "gpu-fabric publishes nothing, because devicePlugin.enabled is false and dra.enabled is not true."

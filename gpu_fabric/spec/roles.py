@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from gpu_fabric.spec.pool import PoolSpec
 
 Publisher = Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
-Binder = Literal["agent", "dra", "none"]
+Binder = Literal["agent", "publisher", "none"]
 
 
 def fabric_mode(pool: "PoolSpec") -> Literal["full-passthrough", "shared-nvswitch", "vgpu"]:
@@ -30,4 +30,4 @@ def binder(pool: "PoolSpec") -> Binder:
     """Who moves the GPUs to vfio. With `none` they stay on NVIDIA's driver."""
     if pool.workload == "container" or fabric_mode(pool) == "vgpu":
         return "none"
-    return "dra" if publisher(pool) == "dra" else "agent"
+    return "publisher" if publisher(pool) == "dra" else "agent"

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from gpu_fabric.cli.fabric import fabric
 from gpu_fabric.lab.hardware import MACHINES
-from tests.fabric.nodes import CONFIG, pool
+from tests.agent.rig import CONFIG, pool
 
 
 def run(node, *arguments):
@@ -69,7 +69,7 @@ def test_vgpu_mode_keeps_the_gpus_and_activates_with_virtual_functions(make_node
     vfs = [replace(g, address=g.address[:-1] + "4", physfn=g.address, group=g.group + 100) for g in hgx.gpus]
     node = make_node(replace(hgx, devices=(*hgx.devices, *vfs)))
     node.serve(pool("vgpu"))
-    assert (node.gpu_drivers(), node.host.writes(), node.steps.status().mode) == ({"nvidia"}, [], "vgpu")
+    assert (node.gpu_drivers(), node.host.writes(), node.seen.fabric.mode) == ({"nvidia"}, [], "vgpu")
     assert "--vf" in run(node, "activate", "5").stderr
     assert (
         "each of 0000:c3:00.0, 0000:9d:00.0" in run(node, "activate", "5", "--vf", "9d:00.4", "--vf", "1b:00.4").stderr
@@ -78,7 +78,7 @@ def test_vgpu_mode_keeps_the_gpus_and_activates_with_virtual_functions(make_node
     node.host.run(["systemctl", "restart", "nvidia-fabricmanager"])
     node.serve(pool("vgpu"))
     assert node.nvidia.active() == node.reported_active() == [5]
-    assert node.steps.workloads(pool("vgpu")) == ["vGPU partition 5"]
+    assert node.settle(pool("vgpu"), "Observe").workloads == ["vGPU partition 5"]
     node.nvidia.crash_fabric_manager()
     node.restart_agent()
-    assert node.steps.workloads(pool("vgpu")) == ["vGPU partition 5"]
+    assert node.settle(pool("vgpu"), "Observe").workloads == ["vGPU partition 5"]

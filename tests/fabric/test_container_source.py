@@ -9,7 +9,7 @@ import pytest
 
 from gpu_fabric.fabric import scripts
 from gpu_fabric.lab.nvidia.container import DriverContainer
-from tests.fabric.nodes import DRA, IMAGE, container_of, environment_of, eventually, pool
+from tests.agent.rig import DRA, IMAGE, container_of, environment_of, eventually, pool
 
 SHARED = pool(driver=IMAGE)
 
@@ -20,7 +20,7 @@ def bare(request, make_node):
 
 
 def start_in_process(node, spec):
-    node.steps.prepare(spec)
+    node.run_pass(spec)
     container = DriverContainer(node.host, container_of(spec)["image"], environment_of(spec))
     assert container.start() is None
     return container
@@ -67,7 +67,7 @@ def test_an_image_that_ignores_the_mode_is_found_out(make_node, source, state):
     outcome = node.run_pass(pool(keys=DRA, driver=source))
     assert (outcome.state, outcome.reason) == (state, "SettingsIgnored")
     assert "in mode full-passthrough, not shared-nvswitch" in outcome.message
-    assert node.steps.status().mode == "full-passthrough"
+    assert node.seen.fabric.mode == "full-passthrough"
 
 
 @pytest.mark.slow
@@ -114,10 +114,12 @@ def test_a_slow_driver_gets_no_sysfs_write_before_the_map_is_on_disk(bare, monke
 
 @pytest.mark.slow
 def test_a_driver_that_never_comes_up_fails_the_node_with_no_sysfs_write(bare):
-    spec = pool(driver=IMAGE, driverTimeoutSeconds=1)
+    spec = pool(driver=IMAGE, driverTimeoutSeconds=100)
     bare.nvidia.stall_driver()
     bare.start_pod(spec)
-    outcome = eventually(lambda: (outcome := bare.run_pass(spec)).state != "working" and outcome)
+    assert bare.run_pass(spec).reason == "WaitingForDriver"
+    bare.clock.skip(100)
+    outcome = bare.run_pass(spec)
     assert (outcome.state, outcome.reason, bare.host.writes()) == ("failed", "DriverTimeout", [])
     assert "fabricManager.driverTimeoutSeconds" in outcome.message
 
@@ -159,7 +161,7 @@ def test_the_life_of_a_node_under_two_partitions(bare):
     assert (bare.gpu_drivers(), bare.host.is_loaded("nvidia"), bare.nvidia.mode()) == ({None}, False, None)
     bare.start_pod(newer)
     bare.serve(newer)
-    assert (bare.steps.status().driver_version, bare.nvidia.disturbed()) == ("610.57.04", [])
+    assert (bare.seen.fabric.driver_version, bare.nvidia.disturbed()) == ("610.57.04", [])
 
 
 @pytest.mark.slow

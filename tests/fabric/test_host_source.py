@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_fabric.agent import fabric_pacing
 from gpu_fabric.fabric import FabricError, files
 from gpu_fabric.lab.hardware import MACHINES
-from tests.fabric.nodes import CONFIG, DRA, eventually, pool
+from tests.agent.rig import BASE, CONFIG, DRA, pool
 
 RESTART = ["systemctl", "restart", "nvidia-fabricmanager"]
 
@@ -27,7 +26,7 @@ def files_under(node, *folders):
 def test_shared_mode(make_node, machine, switch_driver, first_pair):
     node = make_node(machine)
     node.serve(pool())
-    status, partitions = node.steps.status(), node.steps.board().partitions()
+    status, partitions = node.seen.fabric, node.agent.fabric.board().partitions()
     assert (node.gpu_drivers(), node.switch_drivers()) == ({"vfio-pci"}, {switch_driver})
     assert (status.mode, status.driver_version, status.fabric_manager_version) == (
         "shared-nvswitch",
@@ -65,7 +64,7 @@ def test_the_file_comes_back_to_the_byte_after_an_agent_restart(node):
     node.release()
     assert files_under(node, "etc", "usr") == before
     assert path.stat().st_mode & 0o777 == 0o600
-    assert (node.nvidia.mode(), node.nvidia.active(), node.steps.status()) == (0, [], None)
+    assert (node.nvidia.mode(), node.nvidia.active(), node.seen.fabric) == (0, [], None)
 
 
 def test_an_administrators_edit_outlives_the_release(node):
@@ -81,7 +80,7 @@ def test_an_administrators_edit_outlives_the_release(node):
 def test_a_unit_that_runs_as_wanted_is_never_restarted(node):
     node.nvidia.install_on_host(enabled=True)
     node.serve(pool("full-passthrough", {"workload": "container"}, logLevel="info"))
-    assert node.steps.status().mode == "full-passthrough"
+    assert node.seen.fabric.mode == "full-passthrough"
     node.release()
     assert node.nvidia.events() == ["fabric-manager started"]
 
@@ -90,18 +89,17 @@ def test_restarts_and_a_reboot_under_two_partitions(node):
     node.serve(pool())
     node.start_vm(1)
     node.start_vm(5)
-    node.steps.board().activate(12)  # granted, but its VM has not started yet
-    node.granted = set(node.nvidia.partitions()[12])
+    node.serve(pool())
+    granted = node.grant("starting", 1)
     writes = node.host.writes()
 
     for restart in (node.restart_agent, lambda: node.host.run(RESTART), node.nvidia.crash_fabric_manager):
         restart()
         assert node.serve(pool()).warnings == ()
-        assert node.nvidia.active() == node.reported_active() == [1, 5, 12]
+        assert node.nvidia.active() == node.reported_active() == [1, 5, granted]
     assert node.nvidia.events().count("fabric-manager resumed") == 2
     assert (node.nvidia.disturbed(), node.host.writes()) == ([], writes)
 
-    node.granted = set()
     node.reboot()
     node.serve(pool())
     assert (node.reported_active(), node.nvidia.events()[-1]) == ([], "fabric-manager started")
@@ -115,7 +113,7 @@ def test_a_restart_frees_what_no_vm_holds(node):
     node.start_vm(1)
     node.start_vm(2).release()
     node.host.run(RESTART)
-    assert [p.id for p in node.steps.board().partitions() if p.active] == [1, 2]  # before the agent's next pass
+    assert [p.id for p in node.agent.fabric.board().partitions() if p.active] == [1, 2]  # before the agent's next pass
     node.serve(pool())
     assert (node.nvidia.active(), node.reported_active(), node.nvidia.disturbed()) == ([1], [1], [])
 
@@ -139,7 +137,7 @@ def test_a_silent_fabric_manager_under_a_vm_moves_nothing(node):
     node.nvidia.crash_fabric_manager()
     outcome = node.run_pass(pool())
     assert (outcome.state, outcome.reason) == ("working", "WaitingForFabricManager")
-    assert node.steps.board() is not None
+    assert node.agent.fabric.board() is not None
     node.nvidia.stall_fabric_manager(False)
     node.serve(pool())
     assert (node.nvidia.active(), node.nvidia.disturbed(), node.host.writes()) == ([1], [], writes)
@@ -151,13 +149,14 @@ def test_the_mode_changes_both_ways_and_waits_for_a_vm(node):
     whole = pool("full-passthrough")
     node.serve(pool())
     with node.start_vm(2, "tenant/trainer"):
-        for outcome in (node.run_pass(whole), node.run_pass(pool(logLevel="none")), node.steps.release()):
+        for outcome in (node.run_pass(whole), node.run_pass(pool(logLevel="none"))):
             assert (outcome.state, outcome.reason) == ("blocked", "WaitingForWorkloads")
             assert "tenant/trainer" in outcome.message
+        assert node.settle(pool(), "Release").workloads == ["tenant/trainer"]
         assert (node.nvidia.active(), node.nvidia.mode()) == ([2], 1)
     node.release()
     assert "only if it has every GPU" in node.serve(whole).warnings[0]
-    assert (node.switch_drivers(), node.nvidia.mode(), node.steps.status()) == ({"vfio-pci"}, None, None)
+    assert (node.switch_drivers(), node.nvidia.mode(), node.seen.fabric) == ({"vfio-pci"}, None, None)
 
     node.release()
     assert node.nvidia.mode() == 0
@@ -168,9 +167,10 @@ def test_the_mode_changes_both_ways_and_waits_for_a_vm(node):
 def test_full_passthrough_leaves_fabric_manager_to_those_who_use_it(node):
     node.nvidia.install_on_host(enabled=True)
     gpu = node.host.layout.gpus[0].address
-    assert node.steps.prepare(pool(None, {"devices": {"addresses": [gpu]}})).done
+    node.serve(pool(None, {"devices": {"addresses": [gpu]}}))
+    node.release()
     with node.host.hold([gpu], command="train.py"):
-        outcome = node.steps.prepare(pool(None))
+        outcome = node.run_pass(pool(None))
     assert (outcome.state, "train.py" in outcome.message, node.nvidia.mode()) == ("blocked", True, 0)
 
 
@@ -182,7 +182,6 @@ def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_nod
     write, node = files.write, make_node()
     node.nvidia.install_on_host(enabled=True)
     before = files_under(node, "etc", "usr")
-    monkeypatch.setattr(fabric_pacing.OneAtATime, "run", lambda self, key, step: step())
     for allowed in range(100):
         for finish in (True, False):
             remaining = iter(range(allowed))
@@ -195,14 +194,14 @@ def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_nod
             with monkeypatch.context() as patch:
                 patch.setattr(files, "write", dying_write)
                 try:
-                    survived = node.steps.prepare(pool()).done
+                    survived = node.run_pass(pool(keys=DRA)).done
                 except Killed:
                     survived = False
             node.restart_agent()
             if finish:
-                assert node.steps.prepare(pool()).done
+                node.serve(pool(keys=DRA))
                 assert node.nvidia.mode() == 1
-            node.release()
+            node.release(pool(keys=DRA))
             assert (files_under(node, "etc", "usr"), node.nvidia.mode()) == (before, 0)
         if survived:
             break
@@ -239,7 +238,7 @@ def test_refusals_on_the_node(make_node, machine, options, packages, reason, wor
 def test_an_installed_driver_is_loaded_and_a_missing_one_is_waited_for(make_node):
     installed, missing = make_node(), make_node(nvidia_driver=False)
     installed.host.unload_module("nvidia")
-    assert installed.run_pass(pool()).done
+    assert installed.serve(pool()).done
     outcome = missing.run_pass(pool())
     assert (outcome.state, "Install NVIDIA's driver" in outcome.message) == ("working", True)
 
@@ -251,14 +250,14 @@ def test_the_api_outweighs_a_file_that_was_edited_after_the_start(node):
     node.host.run(RESTART)
     path.write_text(path.read_text().replace("FABRIC_MODE=0", "FABRIC_MODE=1"))
     assert node.run_pass(pool(keys=DRA)).reason == "SettingsIgnored"
-    assert node.steps.status().mode == "full-passthrough"
+    assert node.seen.fabric.mode == "full-passthrough"
 
 
 def test_a_corrupt_record_changes_nothing(node):
     node.serve(pool())
     (node.state_dir / "fabric-manager.json").write_text('{"version": 1, "applied": 3}')
     before = files_under(node, "etc", "usr")
-    assert node.steps.release().reason == node.steps.prepare(pool()).reason == "RecordCorrupt"
+    assert node.run_pass(pool()).reason == node.settle(pool(), "Release").obstacle.reason == "RecordCorrupt"
     assert (files_under(node, "etc", "usr"), node.nvidia.mode()) == (before, 1)
 
 
@@ -270,23 +269,28 @@ def test_a_dra_pool_is_prepared_and_nothing_is_bound(node):
 
 @pytest.mark.slow
 def test_validation_has_its_own_wait_for_vfio(node):
-    spec = pool(vfioTimeoutSeconds=1)
+    spec = pool(vfioTimeoutSeconds=100)
     node.serve(spec)
     node.host.path("dev/vfio/20").unlink()
-    assert node.steps.validate(spec).reason == "WaitingForVfio"
-    outcome = eventually(lambda: (outcome := node.steps.validate(spec)).state == "failed" and outcome)
-    assert (outcome.reason, "0000:1b:00.0" in outcome.message) == ("VfioTimeout", True)
-    node.nvidia.crash_fabric_manager()
-    assert node.steps.validate(spec).reason == "WaitingForFabricManager"
+    assert node.run_pass(spec).reason == "WaitingForVfio"
+    node.clock.skip(100)
+    outcome = node.run_pass(spec)
+    assert (outcome.state, outcome.reason, "0000:1b:00.0" in outcome.message) == ("failed", "VfioTimeout", True)
+    assert node.seen.offered[f"{BASE}-x1"] == 7
 
 
-def test_a_slow_start_does_not_hold_up_the_loop(node, monkeypatch):
+def test_a_slow_start_does_not_hold_up_the_loop_and_has_a_deadline(node, monkeypatch):
     run, may_start = node.host.run, threading.Event()
-    monkeypatch.setattr(
-        node.host, "run", lambda argv, **keys: ("start" in argv and may_start.wait(), run(argv, **keys))[1]
-    )
-    monkeypatch.setattr(fabric_pacing, "_PROMPT_SECONDS", 0.05)
-    assert node.steps.prepare(pool()).reason == node.steps.release().reason == "FabricManagerBusy"
+
+    def slow_start(argv, **keys):
+        while "start" in argv and not may_start.wait(0.01):
+            node.clock.skip(5)
+        return run(argv, **keys)
+
+    monkeypatch.setattr(node.host, "run", slow_start)
+    assert node.run_pass(pool()).reason == "FabricManagerBusy"
+    node.clock.skip(1200)
+    assert node.run_pass(pool()).reason == "FabricManagerTimeout"
     may_start.set()
     node.serve(pool())
     assert node.nvidia.events() == ["fabric-manager started"]
@@ -298,7 +302,7 @@ def test_threads_get_one_of_two_overlapping_partitions(node):
 
     def activate(partition):
         try:
-            node.steps.board().activate(partition)
+            node.agent.fabric.board().activate(partition)
         except FabricError as error:
             refusals.append(error.reason)
 

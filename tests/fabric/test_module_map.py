@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpu_fabric.fabric import module_map
-from tests.fabric.nodes import pool
+from tests.agent.rig import eventually, pod, pool
 
 
 def stored(node):
@@ -45,8 +45,9 @@ def test_gpus_that_boot_on_vfio_are_asked_once_for_good(make_node):
 def test_a_lost_map_is_read_from_idle_gpus_and_busy_ones_are_reported(node, damage):
     node.serve(pool())
     vm = node.start_vm(3, "tenant/trainer")
-    node.granted = set(node.nvidia.partitions()[14])
-    busy = {*node.nvidia.partitions()[3], *node.granted}
+    node.serve(pool())
+    granted = node.grant("starting", 1)
+    busy = {*node.nvidia.partitions()[3], *node.nvidia.partitions()[granted]}
     document = json.loads(stored(node).read_text()) | {"bootId": "earlier"}
     stored(node).unlink()
     if damage == "corrupt":
@@ -63,11 +64,11 @@ def test_a_lost_map_is_read_from_idle_gpus_and_busy_ones_are_reported(node, dama
     assert all(word in outcome.message for word in ("tenant/trainer", *busy))
     assert node.reported_modules() == {m: a for m, a in node.nvidia.modules().items() if a not in busy}
     assert not any(a in write.path + write.text for write in node.host.writes()[first:] for a in busy)
-    assert (node.nvidia.active(), node.nvidia.disturbed(), node.host.unplug_requests()) == ([3], [], [])
+    assert (node.nvidia.active(), node.nvidia.disturbed(), node.host.unplug_requests()) == ([3, granted], [], [])
 
     vm.release()
-    node.granted = set()
-    node.serve(pool())
+    node.kubelet.remove(pod("starting"))
+    eventually(lambda: node.settle(pool()).phase == "Ready")
     assert (node.reported_modules(), node.gpu_drivers()) == (node.nvidia.modules(), {"vfio-pci"})
 
 

@@ -7,6 +7,7 @@ from gpu_fabric import pci
 from gpu_fabric.fabric import FabricError, Partition
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.publish.node import Publishing
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.pool import PoolSpec
@@ -107,11 +108,11 @@ class Rig:
         report = pci.Binder(self.host, self.state_dir).bind(self._selection())
         assert not report.refusals
 
-    def serve_once(self, *, without=(), **options):
+    def serve_once(self, *, without=(), draining=False):
         inventory = pci.scan(self.host)
         selected = [a for a in pci.select(inventory, self._selection()).addresses if a not in without]
         groups = pci.usable_groups(self.host, inventory, selected)
-        return self.publishing.serve(self.pool, inventory, groups, self.board, **options)
+        return self.publishing.serve(resolve(self.pool).primary, inventory, groups, self.board, accepting=not draining)
 
     def serve(self, **options):
         return until(lambda: (outcome := self.serve_once(**options)).reason != "WaitingForKubelet" and outcome)
@@ -120,7 +121,7 @@ class Rig:
         return until(lambda: (found := self.workloads_now()) is not None and [found])[0]
 
     def workloads_now(self):
-        return self.publishing.workloads(self.pool, pci.scan(self.host))
+        return self.publishing.workloads(resolve(self.pool).primary, pci.scan(self.host))
 
     def admit(self, name, limits):
         """Like a scheduler, wait until the kubelet has our latest lists."""

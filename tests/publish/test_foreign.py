@@ -7,6 +7,7 @@ import pytest
 
 from gpu_fabric import pci, publish
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.plan.resolve import resolve
 from tests.publish.rig import BASE, pod, pool, until
 
 PLUGINS = "var/lib/kubelet/device-plugins"
@@ -100,16 +101,16 @@ def test_we_stand_back_from_a_rival_and_return_when_it_has_gone(rig):
     desk = rig("workstation")
     desk.serve()
     desk.run("vm", {BASE: 1})
-    assert desk.publishing.rivals(desk.pool).done
+    assert desk.publishing.rivals(resolve(desk.pool).primary).done
     with plugin(desk, "example.com/gpu", desk.gpus):
-        outcome = desk.publishing.rivals(desk.pool)
+        outcome = desk.publishing.rivals(resolve(desk.pool).primary)
         assert (outcome.state, outcome.reason) == ("blocked", "ForeignPublisher")
         assert "another passthrough device plugin (it offers example.com/gpu)" in outcome.message
         until(lambda: desk.kubelet.allocatable()[BASE] == 0)
         assert desk.serve() == outcome
         assert desk.kubelet.allocatable()[BASE] == 0
         desk.kubelet.pre_start(pod("vm"))
-    assert desk.publishing.rivals(desk.pool).done
+    assert desk.publishing.rivals(resolve(desk.pool).primary).done
     assert desk.serve().done
     assert desk.kubelet.allocatable()[BASE] == 2
 
@@ -128,7 +129,7 @@ def test_a_pools_own_publisher_is_no_rival(rig):
     }
 
     def content():
-        return {name for name, each in pools.items() if desk.publishing.rivals(each).done}
+        return {name for name, each in pools.items() if desk.publishing.rivals(resolve(each).primary).done}
 
     with listening(desk.host, f"{PLUGINS}/nvidia-gpu.sock"):
         assert content() == {"plugin", "none-nvidia"}
@@ -142,7 +143,10 @@ def test_a_pools_own_publisher_is_no_rival(rig):
     assert content() == set(pools)
     marker.write_text("true\n")
     assert content() == {"host-dra", "none-nvidia"}
-    assert f"Bottlerocket's own DRA driver (/{MARKER} turns it on)" in desk.publishing.rivals(pools["ours"]).message
+    assert (
+        f"Bottlerocket's own DRA driver (/{MARKER} turns it on)"
+        in desk.publishing.rivals(resolve(pools["ours"]).primary).message
+    )
 
 
 def test_workloads_are_found_through_any_publisher_but_daemons_are_not(rig):

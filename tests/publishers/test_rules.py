@@ -40,7 +40,7 @@ def test_each_of_the_nine_combinations_has_one_publisher(workload, plugin, dra, 
     spec = pool(workload=workload, devicePlugin={"enabled": plugin}, dra={"enabled": dra})
     expected = {
         ("kubevirt", "plugin"): ("device-plugin", "agent", None, "gpu-fabric.io/hgx"),
-        ("kubevirt", "dra"): ("dra", "dra", "gpu-fabric-dra-hgx", None),
+        ("kubevirt", "dra"): ("dra", "publisher", "gpu-fabric-dra-hgx", None),
         ("kubevirt", "none"): ("none", "agent", None, None),
         ("container", "plugin"): ("nvidia-device-plugin", "none", "gpu-fabric-plugin-hgx", "nvidia.com/gpu"),
         ("container", "dra"): ("dra", "none", "gpu-fabric-dra-hgx", None),

@@ -45,7 +45,7 @@ def warnings(pool: "PoolSpec") -> Iterator[Problem]:
     on_hgx = any(pci_id in hardware.OLDEST_BRANCH for pci_id in pool.devices.ids or ())
     if mode == "full-passthrough" and roles.binder(pool) == "agent" and (settings or on_hgx):
         yield Problem(_MODE, hardware.PART_OF_BOARD_WARNING, mode)
-    if mode == "full-passthrough" and roles.binder(pool) == "dra" and on_hgx:
+    if mode == "full-passthrough" and roles.binder(pool) == "publisher" and on_hgx:
         yield Problem(_MODE, "leaves the NVSwitches on the host, so VMs get no NVLink; use shared-nvswitch", mode)
     if settings is None:
         return

@@ -1,0 +1,18 @@
+"""The step that checks that a host can serve its pool at all."""
+
+from gpu_fabric import pci
+from gpu_fabric.agent.step import NodeFacts, Step, StepResult
+from gpu_fabric.outcome import Outcome
+from gpu_fabric.plan.node_plan import NodePlan
+from gpu_fabric.text import sentences
+
+
+class CheckHost(Step):
+    condition = "HostReady"
+
+    def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
+        if refusals := node.selected.refusals:
+            return StepResult(Outcome("failed", refusals[0].reason, sentences(each.message for each in refusals)))
+        if any(group.binder != "none" for group in plan.groups) and not node.inventory.has_iommu:
+            return StepResult(Outcome("failed", pci.Reason.NO_IOMMU, pci.why_no_iommu(node.host)))
+        return StepResult(Outcome("done", "HostReady"))

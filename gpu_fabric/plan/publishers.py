@@ -1,0 +1,68 @@
+"""The traits of each publisher. Code elsewhere asks for a trait, and never for a publisher's name."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_fabric.spec.roles import Publisher
+
+
+class Interface(Enum):
+    """The Kubernetes API through which GPUs are offered."""
+
+    DEVICE_PLUGIN = auto()
+    DRA = auto()
+
+
+class RunBy(Enum):
+    """Who runs a publisher."""
+
+    AGENT = auto()
+    DAEMON_SET = auto()  # one that we deploy
+    HOST = auto()  # the node's operating system
+    USER = auto()  # if anyone does
+
+
+@dataclass(frozen=True)
+class PublisherTraits:
+    """What sets one publisher apart from the others."""
+
+    name: Publisher
+    title: str  # for messages
+    run_by: RunBy
+    interface: Interface | None
+    daemon_set_prefix: str | None = None
+    pod_component: str | None = None  # the component label of that DaemonSet's pods
+    seen_as: tuple[Publisher, ...] = ()  # what the agent may take it for, when it looks for rivals
+
+
+_ROWS = (
+    PublisherTraits("device-plugin", "our device plugin", RunBy.AGENT, Interface.DEVICE_PLUGIN),
+    PublisherTraits(
+        "nvidia-device-plugin",
+        "NVIDIA's device plugin",
+        RunBy.DAEMON_SET,
+        Interface.DEVICE_PLUGIN,
+        daemon_set_prefix="gpu-fabric-plugin",
+        pod_component="device-plugin",
+        seen_as=("nvidia-device-plugin",),
+    ),
+    PublisherTraits(
+        "dra",
+        "NVIDIA's DRA driver",
+        RunBy.DAEMON_SET,
+        Interface.DRA,
+        daemon_set_prefix="gpu-fabric-dra",
+        pod_component="dra-driver",
+        seen_as=("dra",),
+    ),
+    PublisherTraits(
+        "host-device-plugin",
+        "the host's own device plugin",
+        RunBy.HOST,
+        Interface.DEVICE_PLUGIN,
+        seen_as=("nvidia-device-plugin",),
+    ),
+    PublisherTraits("host-dra", "the host's own DRA driver", RunBy.HOST, Interface.DRA, seen_as=("dra", "host-dra")),
+    PublisherTraits("none", "nobody", RunBy.USER, None),
+)
+PUBLISHERS: dict[Publisher, PublisherTraits] = {row.name: row for row in _ROWS}
