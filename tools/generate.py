@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import editor_schema, package_schema, python_args, reference
+from tools import editor_schema, package_schema, python_args, reasons, reference
 
 _ROOT = Path(__file__).parent.parent
 
@@ -25,6 +25,7 @@ def generated() -> dict[str, str]:
     return {
         "components/pulumi_gpu_fabric/args.py": _formatted(python_args.render()),
         "components/pulumi_gpu_fabric/schema.json": _json(package_schema.render()),
+        "docs/reasons.md": reasons.render(),
         "docs/reference.md": reference.render(),
         "schemas/cluster.schema.json": _json(editor_schema.render()),
     }
