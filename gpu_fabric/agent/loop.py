@@ -11,11 +11,11 @@ from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.agent.node import Node, Observation
 from gpu_fabric.agent.status import status_of
 from gpu_fabric.api.gpu_node import GpuNodeSpec, GpuNodeStatus, bare_pool
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.host import Host
 from gpu_fabric.kube import events, kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.informer import Informer
-from gpu_fabric.outcome import Outcome
 from gpu_fabric.spec import SpecError, names
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Agent:
         try:
             if "status" not in gpu_node:
                 # The controller lets go of a node that has never reported, so say so before touching it.
-                starting = Observation(gpu_node["spec"]["intent"], {"HostReady": Outcome("working", "Starting")})
+                starting = Observation(gpu_node["spec"]["intent"], {"HostReady": Reason.STARTING.outcome()})
                 gpu_node = self._report(gpu_node, starting)
             seen = self._observe(gpu_node)
             self._report(gpu_node, seen)
@@ -88,12 +88,12 @@ class Agent:
             return self._node.converge(_understood(gpu_node["spec"]))
         except SpecError as error:
             causes = "; ".join(map(str, error.problems))
-            outcome = Outcome("failed", "SpecNotUnderstood", f"{causes}. Run the image of the SDK's own version.")
+            outcome = Reason.SPEC_NOT_UNDERSTOOD.outcome(f"{causes}. Run the image of the SDK's own version.")
         except ApiError:
             raise
         except Exception as error:  # a crash would take the device plugin away, and tell nobody why
             _log.exception("pass failed")
-            outcome = Outcome("failed", "InternalError", f"{error!r}; the agent's log has the details")
+            outcome = Reason.INTERNAL_ERROR.outcome(f"{error!r}; the agent's log has the details")
         return Observation(gpu_node["spec"]["intent"], {"HostReady": outcome})
 
     def _report(self, gpu_node: Object, seen: Observation) -> Object:

@@ -15,6 +15,7 @@ from gpu_fabric.agent.steps.rivals import CheckRivals
 from gpu_fabric.agent.steps.validate import Validate
 from gpu_fabric.agent.steps.workloads import Drain, ListWorkloads
 from gpu_fabric.api.gpu_node import GpuNodeSpec, Intent, Phase
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Outcome
@@ -88,7 +89,7 @@ class Node:
             else:
                 self._wind_down(run, spec.intent)
         except HostError as error:
-            return self._observe(spec.intent, {"HostReady": Outcome("failed", pci.Reason.HOST_UNUSABLE, str(error))})
+            return self._observe(spec.intent, {"HostReady": Reason.HOST_UNUSABLE.outcome(str(error))})
         return self._observe(spec.intent, run.outcomes, run.facts, run.workloads)
 
     def _wind_down(self, run: Pass, intent: Intent) -> None:

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from gpu_fabric import pci
 from gpu_fabric.agent.step import NodeFacts, Step, StepResult
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.clock import Clock
 from gpu_fabric.host import HostError
 from gpu_fabric.outcome import Outcome
@@ -152,4 +152,4 @@ def _make(call: _Call, facts: NodeFacts) -> StepResult:
     try:
         return (call.step.apply if call.method == "apply" else call.step.undo)(call.plan, facts)
     except HostError as error:
-        return StepResult(Outcome("failed", pci.Reason.HOST_UNUSABLE, str(error)))
+        return StepResult(Reason.HOST_UNUSABLE.outcome(str(error)))

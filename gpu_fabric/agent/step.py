@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gpu_fabric import pci
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
@@ -35,7 +36,7 @@ class Deadline:
     name: str
     seconds: float
     advice: str  # added to the message of the failure
-    reason: str | None = None  # of the failure, if it has its own
+    reason: Reason | None = None  # of the failure, if it has its own
 
 
 @dataclass(frozen=True)

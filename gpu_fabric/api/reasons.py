@@ -3,7 +3,17 @@
 from enum import StrEnum
 from typing import Literal, Self
 
+from gpu_fabric.outcome import Outcome
+
 ReasonState = Literal["ready", "progressing", "waiting", "failed", "warning"]
+
+_STEP_STATES: dict[ReasonState, Literal["done", "working", "blocked", "failed"]] = {
+    "ready": "done",
+    "warning": "done",
+    "progressing": "working",
+    "waiting": "blocked",
+    "failed": "failed",
+}
 
 
 class Reason(StrEnum):
@@ -20,6 +30,10 @@ class Reason(StrEnum):
         member = str.__new__(cls, value)
         member._value_, member.state, member.cause, member.fix = value, state, cause, fix
         return member
+
+    def outcome(self, message: str = "", warnings: tuple[str, ...] = ()) -> Outcome:
+        """The outcome of a step that ends for this reason."""
+        return Outcome(_STEP_STATES[self.state], self, message, warnings)
 
     # A node.
     AGENT_CANNOT_START = (
@@ -135,7 +149,6 @@ class Reason(StrEnum):
     AGENT_UPDATING = "AgentUpdating", "progressing", "The agent's pod is being replaced"
     PUBLISHER_STARTING = "PublisherStarting", "progressing", "The publisher's pod is being started"
     STARTING = "Starting", "progressing", "The agent is taking its first look"
-    BINDING = "Binding", "progressing", "The agent of the first release is moving the GPUs"
     DRAINING = "Draining", "progressing", "The node stops offering GPUs"
     RELEASING = (
         "Releasing",

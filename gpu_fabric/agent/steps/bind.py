@@ -4,6 +4,7 @@ import logging
 
 from gpu_fabric import pci
 from gpu_fabric.agent.step import BackOff, NodeFacts, Step, StepResult
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.plan.selection import selection_of
@@ -30,7 +31,7 @@ class Bind(Step):
         if looks_right and self._converged and self._converged[0] == selection:
             return StepResult(self._converged[1])
         report = self._converge(selection)
-        outcome = _outcome(report, "Bound" if selection else "OnHostDrivers")
+        outcome = _outcome(report, Reason.BOUND if selection else Reason.ON_HOST_DRIVERS)
         self._converged = (selection, outcome) if outcome.done else None
         now = self._binder.scan().functions
         left = [a for a in node.selected.addresses if selection and not (a in now and now[a].on_vfio)]
@@ -41,7 +42,7 @@ class Bind(Step):
     def undo(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         self._converged = None
         report = self._converge(None)
-        return StepResult(_outcome(report, "OnHostDrivers"), back_off=_back_off(report), moved=True)
+        return StepResult(_outcome(report, Reason.ON_HOST_DRIVERS), back_off=_back_off(report), moved=True)
 
     def _converge(self, selection: pci.Selection | None) -> pci.Report:
         report = self._binder.converge(selection)
@@ -54,9 +55,9 @@ def _back_off(report: pci.Report) -> BackOff | None:
     return _BACK_OFF if any(refusal.reason in _AFTER_WRITING for refusal in report.refusals) else None
 
 
-def _outcome(report: pci.Report, success: str) -> Outcome:
+def _outcome(report: pci.Report, success: Reason) -> Outcome:
     warnings = tuple(dict.fromkeys(f"{notice.reason}: {notice.message}" for notice in report.warnings))
     if notices := report.failures or report.waits:
         message = sentences(notice.message for notice in notices)
         return Outcome("failed" if report.failures else "blocked", notices[0].reason, message, warnings)
-    return Outcome("done", success, warnings=warnings)
+    return success.outcome(warnings=warnings)

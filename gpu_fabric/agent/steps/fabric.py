@@ -2,6 +2,7 @@
 
 from gpu_fabric import hardware
 from gpu_fabric.agent.step import BackOff, Deadline, NodeFacts, Step, StepResult
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Driver, FabricError
 from gpu_fabric.fabric.errors import StartError
 from gpu_fabric.fabric.node import NodeFabric
@@ -9,14 +10,13 @@ from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
-_BLOCKING = ("WaitingForWorkloads", "ModuleMapIncomplete")
-_TIMEOUT_OF = {
-    "WaitingForDriver": "DriverTimeout",
-    "WaitingForFabricManager": "FabricManagerTimeout",
-    "WaitingForModuleMap": "ModuleMapTimeout",
-    "FabricManagerBusy": "FabricManagerTimeout",
+_TIMEOUT_OF: dict[str, Reason] = {
+    Reason.WAITING_FOR_DRIVER: Reason.DRIVER_TIMEOUT,
+    Reason.WAITING_FOR_FABRIC_MANAGER: Reason.FABRIC_MANAGER_TIMEOUT,
+    Reason.WAITING_FOR_MODULE_MAP: Reason.MODULE_MAP_TIMEOUT,
+    Reason.FABRIC_MANAGER_BUSY: Reason.FABRIC_MANAGER_TIMEOUT,
 }
-_BUSY = Outcome("working", "FabricManagerBusy", "Waiting for a restart, a GPU reset or an answer of Fabric Manager.")
+_BUSY = Reason.FABRIC_MANAGER_BUSY.outcome("Waiting for a restart, a GPU reset or an answer of Fabric Manager.")
 _BETWEEN_STARTS = BackOff(first=10, longest=10)
 
 
@@ -33,16 +33,16 @@ class PrepareFabric(Step):
         except FabricError as error:
             return result_of(error, plan, node)
         if plan.fabric:
-            reason = "FabricManagerReady" if node.inventory.nvswitches else "DriverReady"
-            return StepResult(Outcome("done", reason, warnings=warnings))
+            reason = Reason.FABRIC_MANAGER_READY if node.inventory.nvswitches else Reason.DRIVER_READY
+            return StepResult(reason.outcome(warnings=warnings))
         if plan.primary.binder == "agent" and node.inventory.nvswitches:
             warning = f"Mode full-passthrough: {hardware.PART_OF_BOARD_WARNING}."
-            return StepResult(Outcome("done", "FullPassthrough", warnings=(warning,)))
-        return StepResult(Outcome("done", "FabricManagerNotNeeded"))
+            return StepResult(Reason.FULL_PASSTHROUGH.outcome(warnings=(warning,)))
+        return StepResult(Reason.FABRIC_MANAGER_NOT_NEEDED.outcome())
 
     def undo(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         try:
-            return StepResult(Outcome("done", "Released", warnings=self._fabric.release()))
+            return StepResult(Reason.RELEASED.outcome(warnings=self._fabric.release()))
         except FabricError as error:
             return StepResult(_stopped(error))
 
@@ -55,7 +55,7 @@ def result_of(error: FabricError, plan: NodePlan, node: NodeFacts) -> StepResult
     back_off = _BETWEEN_STARTS if isinstance(error, StartError) else None
     if not error.transient:
         return StepResult(_stopped(error), back_off=back_off)
-    logged = Driver(node.host, "/").last_logged_error() if error.reason == "WaitingForFabricManager" else ""
+    logged = Driver(node.host, "/").last_logged_error() if error.reason == Reason.WAITING_FOR_FABRIC_MANAGER else ""
     deadline = _deadline(plan, error.reason, logged and f"Its last logged error: {logged}. ")
     return StepResult(Outcome("working", error.reason, str(error)), deadline=deadline, back_off=back_off)
 
@@ -72,4 +72,5 @@ def _deadline(plan: NodePlan, reason: str, detail: str = "") -> Deadline:
 
 
 def _stopped(error: FabricError) -> Outcome:
-    return Outcome("blocked" if error.reason in _BLOCKING else "failed", error.reason, str(error))
+    waits = Reason(error.reason).state == "waiting"
+    return Outcome("blocked" if waits else "failed", error.reason, str(error))

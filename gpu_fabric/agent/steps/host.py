@@ -2,6 +2,7 @@
 
 from gpu_fabric import pci
 from gpu_fabric.agent.step import NodeFacts, Step, StepResult
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.text import sentences
@@ -14,5 +15,5 @@ class CheckHost(Step):
         if refusals := node.selected.refusals:
             return StepResult(Outcome("failed", refusals[0].reason, sentences(each.message for each in refusals)))
         if any(group.binder != "none" for group in plan.groups) and not node.inventory.has_iommu:
-            return StepResult(Outcome("failed", pci.Reason.NO_IOMMU, pci.why_no_iommu(node.host)))
-        return StepResult(Outcome("done", "HostReady"))
+            return StepResult(Reason.NO_IOMMU.outcome(pci.why_no_iommu(node.host)))
+        return StepResult(Reason.HOST_READY.outcome())

@@ -2,8 +2,8 @@
 
 from gpu_fabric.agent.step import BackOff, NodeFacts, Step, StepResult
 from gpu_fabric.agent.steps.publish import from_kubelet
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
-from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.plan.publishers import RunBy
 from gpu_fabric.publish.node import Publishing
@@ -24,7 +24,7 @@ class ListWorkloads(Step):
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         others = [group for group in plan.groups if group.publisher.run_by is not RunBy.AGENT]
         found = [name for group in others for name in self._publishing.workloads(group, node.inventory) or ()]
-        return StepResult(Outcome("done", "Ready"), back_off=_ONCE_A_MINUTE, workloads=tuple(found))
+        return StepResult(Reason.READY.outcome(), back_off=_ONCE_A_MINUTE, workloads=tuple(found))
 
 
 class Drain(Step):
@@ -39,9 +39,9 @@ class Drain(Step):
         pods = self._publishing.workloads(plan.primary, node.inventory)
         if pods is None:
             message = "waiting for the kubelet to say which pods have GPUs"
-            return from_kubelet(Outcome("working", "AskingKubelet", message))
+            return from_kubelet(Reason.ASKING_KUBELET.outcome(message))
         workloads = (*pods, *(self._fabric.vgpu_workloads() if plan.primary.fabric_mode == "vgpu" else ()))
         if not workloads:
-            return StepResult(Outcome("done", "Idle"))
+            return StepResult(Reason.IDLE.outcome())
         message = f"waiting for {listing(workloads)} to end; nothing is evicted, so stop them when it suits"
-        return StepResult(Outcome("blocked", "WorkloadsRunning", message), workloads=workloads)
+        return StepResult(Reason.WORKLOADS_RUNNING.outcome(message), workloads=workloads)
