@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from gpu_fabric.durable import replace_file
 from gpu_fabric.fabric.errors import FabricError
+from gpu_fabric.store import replace_file
 
 _MOST_LINKS = 40
 _MOST_BYTES = 1 << 20

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gpu_fabric.durable import replace_file
 from gpu_fabric.host import HostError
 from gpu_fabric.pci.address import normalize_address
 from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
+from gpu_fabric.store import replace_file
 
 VERSION = 1
 

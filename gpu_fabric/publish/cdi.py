@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gpu_fabric.durable import replace_file
 from gpu_fabric.publish.devices import device_id
 from gpu_fabric.publish.offer import Offer
+from gpu_fabric.store import replace_file
 
 FOLDER = "run/cdi"
 _PREFIX = "gpu-fabric_"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_fabric.durable import replace_file
+from gpu_fabric.store import replace_file
 
 _log = logging.getLogger(__name__)
 
