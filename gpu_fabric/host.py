@@ -1,12 +1,11 @@
 """The one seam between our code and a machine: its files, its sysfs writes and its programs."""
 
-# `socket`, `subprocess` and `shutil` would add a tenth to the start of every command, which mostly needs none of them.
-import _socket
+import array
 import contextlib
 import errno
 import fcntl
 import os
-import struct
+import socket
 import sys
 import threading
 import time
@@ -42,9 +41,9 @@ class Host:
         self.root = Path(root).absolute()
         self.clock = Clock()
         self._prefix = str(self.root).rstrip("/") + "/"
-        self.may_fork = False  # quicker than starting Python again, but safe only with no thread, a library's included
-        self._worker: _socket.socket | None = None
-        self._idle_children: list[_socket.socket] = []
+        self.may_fork = False  # has no effect; kept for the programs that set it
+        self._worker: socket.socket | None = None
+        self._idle_children: list[socket.socket] = []
         self._worker_lock = threading.Lock()
 
     def path(self, relative: str) -> Path:
@@ -106,7 +105,7 @@ class Host:
         self._in_child(relative, os.O_WRONLY | os.O_TRUNC, b"w" + text.encode(), marker, timeout)
 
     def read_in_child(self, relative: str, *, marker: Path, timeout: float) -> str:
-        """The reading twin of `write_in_child`."""
+        """`read` for a file that may block. Its deadline and marker work as in `write_in_child`."""
         return self._in_child(relative, os.O_RDONLY, b"r", marker, timeout).decode(errors="replace").strip()
 
     def is_blocked(self, marker: Path, *, grace: float = 0) -> bool:
@@ -117,21 +116,21 @@ class Host:
             return False
         try:
             age = max(0, time.time() - os.fstat(descriptor).st_mtime)
-            give_up = time.monotonic() + grace - age
+            deadline = self.clock.monotonic() + grace - age
             while True:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     return False
-                if time.monotonic() >= give_up:
+                if self.clock.monotonic() >= deadline:
                     return True
-                time.sleep(0.05)
+                self.clock.sleep(0.05)
         finally:
             os.close(descriptor)
 
     def start_children(self, count: int) -> None:
-        """Have that many children stand by, so that a host which is out of processes is found out before any write."""
-        children = [self._order_child() for _ in range(count - len(self._idle_children))]
-        self._idle_children += map(_greeted, children)
+        """Start idle children until there are `count`, so that a lack of processes shows before the first write."""
+        children = [self._request_child() for _ in range(count - len(self._idle_children))]
+        self._idle_children += map(_once_started, children)
 
     def stop_worker(self) -> None:
         """Let the children, and the process that forks them, end. One that is blocked lives on."""
@@ -145,7 +144,7 @@ class Host:
 
         A program that cannot be found or started gives status 127, as in a shell. Raises HostError after `timeout`.
         """
-        import shutil
+        import shutil  # here, since most runs of the binder start no program
         import subprocess
 
         jail = self.path(root)
@@ -177,25 +176,25 @@ class Host:
         """Run a script of ours in a bare Python, outside the host's root. Otherwise as `run`."""
         return Host("/").run([sys.executable, "-I", "-S", str(script), *arguments], timeout=timeout)
 
-    def _worker_channel(self) -> _socket.socket:
+    def _worker_channel(self) -> socket.socket:
         with self._worker_lock:
             if not self._worker:
-                ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-                with contextlib.closing(theirs):
-                    pid = (_fork_worker if self.may_fork and threading.active_count() == 1 else _spawn_worker)(theirs)
+                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                with theirs:
+                    pid = _spawn_worker(theirs)
                 threading.Thread(target=_reap, args=[pid], name="gpu-fabric-reaper", daemon=True).start()
                 self._worker = ours
             return self._worker
 
-    def _take_child(self) -> _socket.socket:
+    def _take_child(self) -> socket.socket:
         with self._worker_lock:
             if self._idle_children:
                 return self._idle_children.pop()
-        return _greeted(self._order_child())
+        return _once_started(self._request_child())
 
-    def _order_child(self) -> _socket.socket:
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        with contextlib.closing(theirs):
+    def _request_child(self) -> socket.socket:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
             try:
                 _send(self._worker_channel(), b"+", theirs.fileno())
             except ConnectionError:  # the worker was killed, and an undo may depend on this write
@@ -231,7 +230,7 @@ class Host:
         return answer[1:]
 
 
-def _spawn_worker(channel: _socket.socket) -> int:
+def _spawn_worker(channel: socket.socket) -> int:
     # Its own session and no shared output: a blocked child must miss Ctrl-C, and hold no pipe open.
     streams: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, channel.fileno(), 0)]
     streams += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
@@ -239,23 +238,8 @@ def _spawn_worker(channel: _socket.socket) -> int:
     return os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setsid=True)
 
 
-def _fork_worker(channel: _socket.socket) -> int:
-    from gpu_fabric import _sysfs_worker
-
-    if pid := os.fork():
-        return pid
-    try:
-        os.setsid()
-        os.dup2(channel.fileno(), 0)
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        _sysfs_worker.main()
-    finally:
-        os._exit(1)
-
-
-def _greeted(child: _socket.socket) -> _socket.socket:
-    """Await its greeting, or a slow start on a busy host would count against the deadline and look like a block."""
+def _once_started(child: socket.socket) -> socket.socket:
+    """The child, once it says that it has started. A slow start must not count against a write's deadline."""
     child.settimeout(_START_SECONDS)
     with contextlib.suppress(TimeoutError):
         if child.recv(1):
@@ -264,9 +248,10 @@ def _greeted(child: _socket.socket) -> _socket.socket:
     raise OSError(errno.ECHILD, "The child process did not start", str(_WORKER))
 
 
-def _send(channel: _socket.socket, message: bytes, *descriptors: int) -> None:
-    rights = struct.pack(f"{len(descriptors)}i", *descriptors)
-    channel.sendmsg([message], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)], _socket.MSG_NOSIGNAL)
+def _send(channel: socket.socket, message: bytes, *descriptors: int) -> None:
+    # Not socket.send_fds, which drops its flags.
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+    channel.sendmsg([message], rights, socket.MSG_NOSIGNAL)
 
 
 def _reap(pid: int) -> None:

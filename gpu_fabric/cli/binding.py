@@ -1,14 +1,16 @@
-"""The command lines of `bind`, `restore` and `unbind`. A new flag belongs in `shortcut` too."""
+"""`bind`, `restore` and `unbind`."""
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from gpu_fabric.cli import moving
 from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
-from gpu_fabric.cli.host_options import host_root_option, json_option, state_dir_option
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.cli.notices import notice_lines
+from gpu_fabric.pci import Binder, Report
 
 __all__ = ["bind", "restore", "unbind"]
 
@@ -38,6 +40,20 @@ class _GoFlagsCommand(click.Command):
         return super().parse_args(ctx, translated)
 
 
+def _show(report: Report, *, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report.to_json(), indent=2))
+    else:
+        for move in report.moves:
+            click.echo(f"{move.address}  {move.from_driver or '(none)'} -> {move.to_driver or '(none)'}")
+    for line in (*notice_lines("warning", report.warnings), *notice_lines("refused", report.refusals)):
+        click.echo(line, err=True)
+    if dry_run:
+        click.echo("Dry run: nothing was changed.", err=True)
+    elif report.ok and not report.moves:
+        click.echo("Nothing to move.", err=True)
+
+
 def _command(name: str, option: _Decorator, summary: str) -> click.Command:
     @click.command(name, cls=_GoFlagsCommand, help=summary)
     @click.option("--all", "-a", "everything", is_flag=True, help="Every NVIDIA GPU.")
@@ -46,8 +62,8 @@ def _command(name: str, option: _Decorator, summary: str) -> click.Command:
     @click.option("--dry-run", is_flag=True, help="Only read, and say what would happen.")
     @click.option(
         "--timeout",
-        type=click.IntRange(1, moving.MAX_TIMEOUT),
-        default=moving.DEFAULT_TIMEOUT,
+        type=click.IntRange(1, 3600),
+        default=30,
         show_default=True,
         metavar="SECONDS",
         help="How long a driver may take over one function, and how long to wait for another run.",
@@ -70,8 +86,14 @@ def _command(name: str, option: _Decorator, summary: str) -> click.Command:
         if everything == bool(addresses):
             raise click.UsageError("Give either --all or --device-id ADDR. `gpu-fabric inventory` lists the addresses.")
         selection = selected(addresses, nvswitches, allow_boot_display)
-        request = moving.Request(name, selection, host_root, state_dir, timeout, dry_run, as_json, to_host)
-        raise SystemExit(moving.carry_out(request))
+        with working_on(host_root) as host:
+            binder = Binder(host, resolve_state_dir(host, state_dir), timeout=timeout)
+            if name == "restore":
+                report = binder.restore(selection, dry_run, to_host=to_host)
+            else:
+                report = (binder.bind if name == "bind" else binder.unbind)(selection, dry_run)
+        _show(report, dry_run=dry_run, as_json=as_json)
+        raise SystemExit(0 if report.ok else 1)
 
     return option(command)
 

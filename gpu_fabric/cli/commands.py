@@ -1,6 +1,5 @@
 """The tree of commands."""
 
-import gc
 import importlib
 
 import click
@@ -35,11 +34,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_BY_COMMAND:
             return None
-        gc.disable()  # importing makes many objects and no garbage
-        try:
-            module = importlib.import_module(f"gpu_fabric.cli.{_MODULE_BY_COMMAND[cmd_name]}")
-        finally:
-            gc.enable()
+        module = importlib.import_module(f"gpu_fabric.cli.{_MODULE_BY_COMMAND[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 

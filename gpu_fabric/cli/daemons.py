@@ -1,13 +1,14 @@
 """`gpu-fabric agent` and `gpu-fabric controller`: what the image runs."""
 
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from gpu_fabric.cli.host_options import host_root_option, state_dir_option, working_on
-from gpu_fabric.cli.hosts import resolve_state_dir
+from gpu_fabric.cli.host_options import host_root_option, reporting_host_errors, resolve_state_dir, state_dir_option
+from gpu_fabric.host import LAB_FOLDER, Host, HostError
 from gpu_fabric.spec import names
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ _log_level = click.option(
 @_pod
 @_listen
 @_log_level
+@click.pass_obj
 def agent(
+    open_host: Callable[[Path], Host] | None,
     node: str,
     revision: str,
     host_root: Path,
@@ -72,7 +75,8 @@ def agent(
     from gpu_fabric.daemon import logs
 
     logs.configure(log_level, node=node)
-    with working_on(host_root) as host:
+    with reporting_host_errors():
+        host = (open_host or _real_host)(host_root)
         host.boot_id()
         identity = Identity(node, f"{namespace}/{pod}", revision)
         loop = Agent(_connect(names.AGENT), host, resolve_state_dir(host, state_dir), identity)
@@ -105,6 +109,15 @@ def controller(
     _serve(listen, loop, loop.metrics.registry)
 
 
+def _real_host(root: Path) -> Host:
+    if (root / LAB_FOLDER).exists():  # no kernel answers writes there, and its programs would be run in a chroot
+        raise HostError(
+            f"{root} is a simulated host, and this agent works on real ones. Correct --host-root, "
+            "or start the lab's agent: python -m gpu_fabric.cli.lab_main agent."
+        )
+    return Host(root)
+
+
 def _connect(manager: str) -> "Api":
     from gpu_fabric.kube.api import Api, ApiError
 
@@ -115,10 +128,10 @@ def _connect(manager: str) -> "Api":
 
 
 def _serve(listen: tuple[str, int], loop: "Loop", registry: "CollectorRegistry") -> None:
-    from gpu_fabric.daemon.serving import Endpoint
+    from gpu_fabric.daemon.serving import ProbeServer
 
     try:
-        endpoint = Endpoint(*listen, loop, registry)
+        server = ProbeServer(*listen, loop, registry)
     except OSError as error:
         raise click.ClickException(f"cannot listen on {listen[0]}:{listen[1]} ({error}); change --listen") from None
-    endpoint.run()
+    server.run()

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from gpu_fabric.cli.device_options import checked_addresses
-from gpu_fabric.cli.host_options import host_root_option, json_option, state_dir_option, working_on
-from gpu_fabric.cli.hosts import resolve_state_dir
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
 from gpu_fabric.fabric import FabricError, Partition
 from gpu_fabric.fabric.manual import ManualBoard
 

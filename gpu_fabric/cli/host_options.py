@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from gpu_fabric.cli.hosts import open_host
-from gpu_fabric.host import Host, HostError
+from gpu_fabric.host import LAB_FOLDER, Host, HostError
 
 __all__ = ["host_root_option", "json_option", "state_dir_option", "working_on"]
 
@@ -38,10 +37,27 @@ state_dir_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
+def resolve_state_dir(host: Host, state_dir: Path | None) -> Path:
+    """The value of `--state-dir`, or its default."""
+    return state_dir or host.path("var/lib/gpu-fabric")
+
+
 @contextlib.contextmanager
-def working_on(root: Path) -> Iterator[Host]:
-    """The host under `root`. What it cannot do ends the command with the reason."""
+def reporting_host_errors() -> Iterator[None]:
+    """Ends the command with the message of a HostError, and no traceback."""
     try:
-        yield open_host(root)
+        yield
     except HostError as error:
         raise click.ClickException(str(error)) from None
+
+
+@contextlib.contextmanager
+def working_on(root: Path) -> Iterator[Host]:
+    """The host under `root`, for a host command: simulated if the lab made that tree. A HostError ends the command."""
+    with reporting_host_errors():
+        if (root / LAB_FOLDER).exists():
+            from gpu_fabric.lab.hardware import SimulatedHost
+
+            yield SimulatedHost(root)
+        else:
+            yield Host(root)

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
-from gpu_fabric.cli.host_options import host_root_option, json_option, state_dir_option, working_on
-from gpu_fabric.cli.hosts import notice_lines, resolve_state_dir
+from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
+from gpu_fabric.cli.notices import notice_lines
 from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, diagnose, holders
 
 __all__ = ["doctor", "inventory"]
@@ -36,8 +36,8 @@ def inventory(host_root: Path, state_dir: Path | None, as_json: bool) -> None:
     """Show this host's GPUs and NVSwitches, with their groups and drivers."""
     with working_on(host_root) as host:
         found = Binder(host, resolve_state_dir(host, state_dir)).scan()
-    held = holders(host, found, [address for card in found.cards for address in card.addresses])
-    click.echo(json.dumps(_as_json(found, held), indent=2) if as_json else "\n".join(_tree(found, held)))
+    all_holders = holders(host, found, [address for card in found.cards for address in card.addresses])
+    click.echo(json.dumps(_as_json(found, all_holders), indent=2) if as_json else "\n".join(_tree(found, all_holders)))
 
 
 @click.command()
@@ -77,7 +77,7 @@ def doctor(
     raise SystemExit(1 if diagnosis.refusals else 0)
 
 
-def _as_json(found: Inventory, held: Sequence[Holder]) -> dict[str, Any]:
+def _as_json(found: Inventory, all_holders: Sequence[Holder]) -> dict[str, Any]:
     def describe(function: Function) -> dict[str, Any]:
         return {
             "address": function.address,
@@ -93,7 +93,7 @@ def _as_json(found: Inventory, held: Sequence[Holder]) -> dict[str, Any]:
             "stuck": function.stuck,
             "holders": [
                 {"pid": h.pid, "command": h.command, "through": h.through, "pod": h.pod, "podUid": h.pod_uid}
-                for h in held
+                for h in all_holders
                 if h.address == function.address
             ],
         }
@@ -116,7 +116,7 @@ def _as_json(found: Inventory, held: Sequence[Holder]) -> dict[str, Any]:
     }
 
 
-def _tree(found: Inventory, held: Sequence[Holder]) -> Iterator[str]:
+def _tree(found: Inventory, all_holders: Sequence[Holder]) -> Iterator[str]:
     iommu = "IOMMU on" if found.has_iommu else "IOMMU off (see `gpu-fabric doctor`)"
     yield f"{_count(len(found.gpus), 'GPU', 's')}, {_count(len(found.nvswitches), 'NVSwitch', 'es')}, {iommu}"
     by_node = sorted(found.cards, key=lambda card: (card.primary.numa is None, card.primary.numa or 0))
@@ -125,8 +125,8 @@ def _tree(found: Inventory, held: Sequence[Holder]) -> Iterator[str]:
         cards = list(group)
         for card in cards:
             branch, stem = ("└─", "  ") if card is cards[-1] else ("├─", "│ ")
-            yield f"{branch} {_line(card.primary, held)}"
-            children = [_line(function, held) for function in card.functions if function is not card.primary]
+            yield f"{branch} {_line(card.primary, all_holders)}"
+            children = [_line(function, all_holders) for function in card.functions if function is not card.primary]
             children += [f"shares its group with {_line(other, ())}" for other in _neighbours(found, card)]
             for child in children:
                 yield f"{stem} {'└─' if child is children[-1] else '├─'} {child}"
@@ -137,8 +137,8 @@ def _neighbours(found: Inventory, card: Card) -> list[Function]:
     return [member for member in dict.fromkeys(members) if member.address not in card.addresses]
 
 
-def _line(function: Function, held: Sequence[Holder]) -> str:
-    users = [str(holder) for holder in held if holder.address == function.address]
+def _line(function: Function, all_holders: Sequence[Holder]) -> str:
+    users = [str(holder) for holder in all_holders if holder.address == function.address]
     cells = [
         function.address,
         f"{function.kind:<8}",

@@ -21,8 +21,8 @@ class Loop(Protocol):
     def stop(self) -> None: ...
 
 
-class Endpoint(socketserver.ThreadingTCPServer):
-    """Raises OSError if the address cannot be had."""
+class ProbeServer(socketserver.ThreadingTCPServer):
+    """The HTTP server for a loop's probes and metrics. Raises OSError if it cannot listen on the address."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -47,7 +47,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Endpoint
+    server: ProbeServer
     timeout = 10
 
     def do_GET(self) -> None:

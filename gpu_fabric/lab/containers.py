@@ -21,7 +21,7 @@ _DAEMONS = ("agent", "controller")
 # These name a place on the node, so a manifest's value is never passed on.
 _PLACES = ("--host-root", "--state-dir", "--listen")
 _INHERITED = ("PATH", "HOME", "LANG", "PYTHONPATH", "TMPDIR")
-_OWN_PROGRAM = (*PYTHON, "-m", "gpu_fabric")
+_OWN_PROGRAM = (*PYTHON, "-m", "gpu_fabric.cli.lab_main")
 _program_by_image: dict[str, Sequence[str]] = {}
 
 

@@ -23,7 +23,7 @@ SHARED = {"mode": "shared-nvswitch", "driver": {"source": "host"}}
 
 _SELECTOR = {"example.com/pool": POOL}
 _WORKLOADS = ("DaemonSet", "Deployment")
-_PATIENCE_SECONDS = 150
+_TIMEOUT_SECONDS = 150
 
 
 def shipped_objects(**pool):
@@ -39,6 +39,7 @@ def for_the_lab(workload, host_root, api_port):
     api = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(api_port)}
     container["env"] += [{"name": name, "value": value} for name, value in api.items()]
     if container["name"] == "agent":
+        container["command"][:1] = ["python3", "-P", "-m", "gpu_fabric.cli.lab_main"]
         next(volume for volume in pod["volumes"] if volume["name"] == "host")["hostPath"]["path"] = str(host_root)
         # The runtime gives a privileged container the machine's sysfs, writable, unless something else is there.
         pod["volumes"].append({"name": "no-sysfs", "emptyDir": {}})
@@ -82,7 +83,7 @@ class Cluster:
     def wait_for(self, condition, what):
         """As the lab's, with the pods' logs added to a failure."""
         try:
-            return wait_for(condition, what, _PATIENCE_SECONDS)
+            return wait_for(condition, what, _TIMEOUT_SECONDS)
         except Exception as error:
             error.add_note(json.dumps([pool.get("status") for pool in self.api.items(kinds.GPU_POOL)]))
             error.add_note(json.dumps([pod["status"] for pod in self.api.items(kinds.POD, names.DEFAULT_NAMESPACE)]))

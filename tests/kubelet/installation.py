@@ -70,7 +70,7 @@ class Installation:
             revision = pod["metadata"]["annotations"][names.REVISION_ANNOTATION]
             flags += [f"--node={NODE}", f"--revision={revision}", f"--host-root={self.host.root}"]
         self._processes[component] = plane.processes.start(
-            [sys.executable, "-m", "gpu_fabric", component, *flags],
+            [sys.executable, "-m", "gpu_fabric.cli.lab_main", component, *flags],
             self.node.folder / f"{component}.log",
             os.environ | {"KUBECONFIG": str(kubeconfig)},
         )

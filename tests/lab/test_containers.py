@@ -37,7 +37,7 @@ def test_no_other_command_of_ours_is_started(line):
 )
 def test_the_controller_listens_on_the_pods_loopback_address(given, port):
     assert command_of(["gpu-fabric", "controller", *given.split(), "--no-manage-kubevirt"]) == [
-        *(sys.executable, "-P", "-m", "gpu_fabric", "controller"),
+        *(sys.executable, "-P", "-m", "gpu_fabric.cli.lab_main", "controller"),
         *(f"--listen={ADDRESS}:{port}", "--no-manage-kubevirt"),
     ]
 

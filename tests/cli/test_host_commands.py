@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -6,7 +7,6 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_fabric.cli import binding, inspection
-from gpu_fabric.pci import normalize_address, normalize_id
 
 GPU = "0000:1b:00.0"
 
@@ -18,16 +18,6 @@ def run(command, host, *arguments, **environment):
 
 def snapshot(host):
     return {path: path.lstat().st_mtime_ns for path in host.root.rglob("*")}
-
-
-@pytest.mark.parametrize("text", ["0000:1b:00.0", "1b:00.0", "00000000:1B:00.0", " 0000:1B:00.0\r\n", "\ufeff1b:00.0"])
-def test_addresses_as_people_paste_them(text):
-    assert normalize_address(text) == GPU
-
-
-def test_long_domains_and_ids():
-    assert normalize_address("00010000:00:05.0") == "10000:00:05.0"
-    assert normalize_id("[10DE:2330]") == normalize_id("0x10de:0x2330") == "10de:2330"
 
 
 @pytest.mark.parametrize(
@@ -193,3 +183,20 @@ def test_doctor_warns_of_what_a_vm_would_miss(machine):
     document = json.loads(run(inspection.doctor, host, "--json").stdout)
     assert document["ready"]
     assert {warning["reason"] for warning in document["warnings"]} == {"NoKvm", "NoInterruptRemapping", "AudioOnVfio"}
+
+
+def test_a_reader_that_has_left_gets_no_traceback(machine):
+    host, binder = machine("gh200")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "gpu_fabric", "bind", "--all", "--host-root", host.root]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr, len(binder.held())) == (1, b"", 1)
+
+
+def test_bind_imports_no_library_but_click():
+    code = "import sys; before = set(sys.modules); import gpu_fabric.cli.binding; print(*set(sys.modules) - before)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"click", "gpu_fabric"}
+    assert [name for name in modules if name.startswith("gpu_fabric.lab")] == []

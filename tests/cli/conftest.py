@@ -1,0 +1,3 @@
+from tests.pci.conftest import machine, memory_path
+
+__all__ = ["machine", "memory_path"]
