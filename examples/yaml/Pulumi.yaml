@@ -2,6 +2,7 @@ name: gpu-fabric-yaml
 description: HGX boards shared between VMs, declared in Pulumi YAML.
 runtime: yaml
 
+# With Pulumi 3.171 or later, run `pulumi install` in that folder first.
 plugins:
   providers:
     - name: gpu-fabric

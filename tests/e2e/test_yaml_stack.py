@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,8 @@ class Project:
         provider.yaml_language_host()
         self.lab, self.folder = lab, lab.folder / "examples/yaml"
         self.folder.mkdir(parents=True)
-        (lab.folder / "components").symlink_to(ROOT / "components")
+        package = shutil.copytree(ROOT / "components", lab.folder / "components", ignore=shutil.ignore_patterns("venv"))
+        (package / "venv").symlink_to(sys.prefix)  # in place of `pulumi install`, which Pulumi 3.171 and later need
         (self.folder / "Pulumi.yaml").write_text(EXAMPLE)
         self.pulumi("stack", "init", "test")
 
