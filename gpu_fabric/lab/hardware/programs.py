@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from subprocess import CompletedProcess
-from typing import TYPE_CHECKING
 
-from gpu_fabric.lab.nvidia import programs as nvidia
-from gpu_fabric.lab.nvidia.programs import Result
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.kernel_host import KernelHost
+from gpu_fabric.lab.hardware.nvidia import programs as nvidia
+from gpu_fabric.lab.hardware.nvidia.programs import Result
 
 
-def _modprobe(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+def _modprobe(host: KernelHost, arguments: list[str], root: str) -> Result:
     module = arguments[-1].replace("-", "_")
     folder = f"lib/modules/{host.kernel_release()}"
     if module == "ib_umad":
@@ -26,7 +23,7 @@ def _modprobe(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
     return 0, "", ""
 
 
-def _nvidia_smi(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+def _nvidia_smi(host: KernelHost, arguments: list[str], root: str) -> Result:
     if not host.is_loaded("nvidia"):
         return 9, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n", ""
     match arguments:
@@ -42,7 +39,7 @@ def _nvidia_smi(host: "SimulatedHost", arguments: list[str], root: str) -> Resul
     return 2, "Invalid combination of input arguments.\n", ""
 
 
-def _set_persistence(host: "SimulatedHost", address: str, enabled: bool) -> None:
+def _set_persistence(host: KernelHost, address: str, enabled: bool) -> None:
     for pid, (command, addresses) in host.processes().items():
         if command == nvidia.PERSISTENCE_DAEMON and address in addresses:
             if others := [other for other in addresses if other != address]:
@@ -52,7 +49,7 @@ def _set_persistence(host: "SimulatedHost", address: str, enabled: bool) -> None
         host.hold([address], command=nvidia.PERSISTENCE_DAEMON)
 
 
-PROGRAMS: dict[str, Callable[["SimulatedHost", list[str], str], Result]] = {
+PROGRAMS: dict[str, Callable[[KernelHost, list[str], str], Result]] = {
     "modprobe": _modprobe,
     "nv-fabricmanager": nvidia.nv_fabricmanager,
     "nvfm.py": nvidia.helper,
@@ -61,12 +58,12 @@ PROGRAMS: dict[str, Callable[["SimulatedHost", list[str], str], Result]] = {
 }
 
 
-def boot(host: "SimulatedHost") -> None:
+def boot(host: KernelHost) -> None:
     """What the host's services do once its kernel is up."""
     nvidia.boot(host)
 
 
-def run(host: "SimulatedHost", argv: list[str], root: str) -> CompletedProcess[str]:
+def run(host: KernelHost, argv: list[str], root: str) -> CompletedProcess[str]:
     program = PROGRAMS.get(argv[0].rpartition("/")[2])
     if program is None:
         return CompletedProcess(argv, 127, "", f"{argv[0]}: No such file or directory\n")

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, nvidia-smi and Fabric Manager, simulated over a `SimulatedHost`. All state is in its tree."""
+"""NVIDIA's driver container on a `SimulatedHost`, and the controls with which a test steers NVIDIA's software."""
 
 from gpu_fabric.lab.nvidia.node import SimulatedNvidia
 

@@ -3,14 +3,11 @@
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
-from gpu_fabric.lab.nvidia import boards, fabric_manager, programs
-from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
-from gpu_fabric.lab.nvidia.state import DEFAULT_VERSION, locked, put
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager, programs
+from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.hardware.nvidia.state import DEFAULT_VERSION, locked, put
 
 ROOT = "/run/nvidia/driver"
 
@@ -19,7 +16,7 @@ _DIGEST = "run/nvidia/nvidia-driver.state"
 _PREFIX = "NVFM_CONFIG_"
 
 
-def run_program(host: "SimulatedHost", argv: list[str]) -> int:
+def run_program(host: SimulatedHost, argv: list[str]) -> int:
     """One of the image's programs, and its exit status."""
     if argv[0] == "nvidia-smi":
         return programs.reset(host)[0]
@@ -38,7 +35,7 @@ class DriverContainer:
 
     def __init__(
         self,
-        host: "SimulatedHost",
+        host: SimulatedHost,
         image: str,
         environment: Mapping[str, str],
         run: Callable[[list[str]], int] | None = None,

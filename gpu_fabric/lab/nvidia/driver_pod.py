@@ -12,8 +12,8 @@ import sys
 from gpu_fabric.fabric import scripts
 from gpu_fabric.host import LAB_FOLDER
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.lab.hardware.nvidia.state import put
 from gpu_fabric.lab.nvidia import container
-from gpu_fabric.lab.nvidia.state import put
 from gpu_fabric.lab.processes import PYTHON
 
 _PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh", "nvidia-persistenced", "nvidia-smi")

@@ -1,20 +1,16 @@
 """Steering and observing one host's simulated NVIDIA software, for tests."""
 
-from typing import TYPE_CHECKING
-
-from gpu_fabric.lab.nvidia import boards, fabric_manager, programs
-from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
-from gpu_fabric.lab.nvidia.state import DEFAULT_VERSION, State, locked
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager, programs
+from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.hardware.nvidia.state import DEFAULT_VERSION, State, locked
 
 
 class SimulatedNvidia:
     """An HGX host made with `nvidia_driver=True` has Fabric Manager installed and not running: ready for driver source
     `host`. For source `container`, make it with `nvidia_driver=False`."""
 
-    def __init__(self, host: "SimulatedHost") -> None:
+    def __init__(self, host: SimulatedHost) -> None:
         self._host = host
 
     def modules(self) -> dict[int, str]:

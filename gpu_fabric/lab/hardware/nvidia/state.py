@@ -6,12 +6,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpu_fabric.host import LAB_FOLDER
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.kernel_host import KernelHost
 
 DEFAULT_VERSION = "595.91.07"
 
@@ -41,7 +38,7 @@ class State:
 
 
 @contextlib.contextmanager
-def locked(host: "SimulatedHost") -> Iterator[State]:
+def locked(host: KernelHost) -> Iterator[State]:
     path = host.path(f"{LAB_FOLDER}/nvidia.json")
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -3,16 +3,13 @@
 import json
 import os
 import subprocess
-from typing import TYPE_CHECKING
 
 from gpu_fabric.fabric import nvfm
-from gpu_fabric.lab.nvidia import boards, fabric_manager
-from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
-from gpu_fabric.lab.nvidia.library import Library
-from gpu_fabric.lab.nvidia.state import locked, put
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.kernel_host import KernelHost
+from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager
+from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.hardware.nvidia.library import Library
+from gpu_fabric.lab.hardware.nvidia.state import locked, put
 
 Result = tuple[int, str, str]  # exit status, standard output, standard error
 
@@ -23,7 +20,7 @@ _LOADED_DROP_INS = "run/systemd/nvidia-fabricmanager.loaded"
 _NO_DEVICES: Result = (6, "No devices were found\n", "")
 
 
-def boot(host: "SimulatedHost") -> None:
+def boot(host: KernelHost) -> None:
     """A host with NVIDIA's driver and NVSwitches also has Fabric Manager, whose unit is not enabled by default."""
     with locked(host) as state:
         state.routed = []
@@ -36,7 +33,7 @@ def boot(host: "SimulatedHost") -> None:
             systemctl(host, ["start", _UNIT], "/")
 
 
-def show_host_driver(host: "SimulatedHost") -> None:
+def show_host_driver(host: KernelHost) -> None:
     with locked(host) as state:
         version = state.host_version
     show_module(host, version)
@@ -44,16 +41,16 @@ def show_host_driver(host: "SimulatedHost") -> None:
         fabric_manager.install(host, "/", version)
 
 
-def show_module(host: "SimulatedHost", version: str) -> None:
+def show_module(host: KernelHost, version: str) -> None:
     put(host.path("sys/module/nvidia/version"), f"{version}\n")
     put(host.path("sys/module/nvidia/refcnt"), "0\n")
 
 
-def load_umad(host: "SimulatedHost") -> None:
+def load_umad(host: KernelHost) -> None:
     host.path("sys/module/ib_umad").mkdir(exist_ok=True)
 
 
-def query(host: "SimulatedHost") -> Result:
+def query(host: KernelHost) -> Result:
     """`nvidia-smi -q`, which sees only the GPUs that are on nvidia."""
     with locked(host) as state:
         module_ids = boards.module_ids(host.layout) | state.module_ids
@@ -67,7 +64,7 @@ def query(host: "SimulatedHost") -> Result:
     return (0, heading + "".join(sections), "") if sections else _NO_DEVICES
 
 
-def reset(host: "SimulatedHost") -> Result:
+def reset(host: KernelHost) -> Result:
     """`nvidia-smi -r`."""
     if not _visible(host):
         return _NO_DEVICES
@@ -76,7 +73,7 @@ def reset(host: "SimulatedHost") -> Result:
     return 0, "All done.\n", ""
 
 
-def nv_fabricmanager(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+def nv_fabricmanager(host: KernelHost, arguments: list[str], root: str) -> Result:
     version = host.read(f"{root}/{fabric_manager.PROGRAM}")
     if version is None:
         return 127, "", "nv-fabricmanager: No such file or directory\n"
@@ -87,13 +84,13 @@ def nv_fabricmanager(host: "SimulatedHost", arguments: list[str], root: str) -> 
     return (1, "", f"{error}\n") if error else (0, "", "")
 
 
-def helper(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+def helper(host: KernelHost, arguments: list[str], root: str) -> Result:
     """Our own nvfm.py, with the simulated library."""
     with locked(host) as state:
         return 0, json.dumps(nvfm.answer(lambda path: Library(FabricManager(host, state), state), arguments)), ""
 
 
-def systemctl(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
+def systemctl(host: KernelHost, arguments: list[str], root: str) -> Result:
     verb, *units = (argument for argument in arguments if not argument.startswith("-"))
     if verb == "daemon-reload":
         drop_ins = sorted(host.path(f"etc/systemd/system/{_UNIT}.d").glob("*.conf"))
@@ -114,7 +111,7 @@ def systemctl(host: "SimulatedHost", arguments: list[str], root: str) -> Result:
     return 0, "", ""
 
 
-def _run_start_hooks(host: "SimulatedHost") -> bool:
+def _run_start_hooks(host: KernelHost) -> bool:
     for line in (host.read(_LOADED_DROP_INS) or "").splitlines():
         if line.startswith("ExecStartPre="):
             shell, script = line.partition("=")[2].split()
@@ -124,6 +121,6 @@ def _run_start_hooks(host: "SimulatedHost") -> bool:
     return True
 
 
-def _visible(host: "SimulatedHost") -> list[str]:
+def _visible(host: KernelHost) -> list[str]:
     drivers = host.drivers()
     return [gpu.address for gpu in host.layout.gpus if drivers[gpu.address] == "nvidia"]

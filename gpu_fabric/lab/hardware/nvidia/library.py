@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpu_fabric.lab.nvidia.fabric_manager import FabricManager
-from gpu_fabric.lab.nvidia.state import State
+from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
+from gpu_fabric.lab.hardware.nvidia.state import State
 
 
 class Library:

@@ -1,13 +1,10 @@
 """The simulated Fabric Manager: a pretend process that holds the switches, and the answers of its partition API."""
 
 import json
-from typing import TYPE_CHECKING
 
-from gpu_fabric.lab.nvidia import boards
-from gpu_fabric.lab.nvidia.state import State, put
-
-if TYPE_CHECKING:
-    from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.kernel_host import KernelHost
+from gpu_fabric.lab.hardware.nvidia import boards
+from gpu_fabric.lab.hardware.nvidia.state import State, put
 
 CONFIG = "usr/share/nvidia/nvswitch/fabricmanager.cfg"
 PROGRAM = "usr/bin/nv-fabricmanager"
@@ -37,7 +34,7 @@ FM_CMD_UNIX_SOCKET_PATH=
 """
 
 
-def install(host: "SimulatedHost", root: str, version: str, *, library: bool = True) -> None:
+def install(host: KernelHost, root: str, version: str, *, library: bool = True) -> None:
     folder = host.path(root)
     if not (folder / CONFIG).exists():
         put(folder / CONFIG, _SHIPPED_CONFIG)
@@ -51,7 +48,7 @@ def install(host: "SimulatedHost", root: str, version: str, *, library: bool = T
 class FabricManager:
     """The caller holds the lock on `state`."""
 
-    def __init__(self, host: "SimulatedHost", state: State) -> None:
+    def __init__(self, host: KernelHost, state: State) -> None:
         self._host, self._state = host, state
         self.table = boards.partitions(host.layout)
 
