@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from gpu_fabric import store
 from gpu_fabric.fabric import files, paths
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class ActiveRecord:
 
     def load(self) -> Record:
         try:
-            return files.load_record(self.path, VERSION, _parse) or Record()
+            return files.load(_FORMAT, self.path) or Record()
         except FabricError as error:
             if error.reason != "RecordCorrupt":
                 raise
@@ -58,7 +57,7 @@ class ActiveRecord:
 
     def save(self, record: Record) -> None:
         partitions = [asdict(record.partitions[key]) for key in sorted(record.partitions)]
-        files.save_record(self.path, VERSION, {"instance": record.instance, "partitions": partitions})
+        files.save(_FORMAT, self.path, {"instance": record.instance, "partitions": partitions})
 
 
 def _parse(document: dict[str, Any]) -> Record:
@@ -67,3 +66,6 @@ def _parse(document: dict[str, Any]) -> Record:
         for each in document["partitions"]
     )
     return Record(str(document["instance"]), {activation.id: activation for activation in activations})
+
+
+_FORMAT: store.Format[Any] = store.Format(_parse, dict, indent=1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpu_fabric import hardware
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import config, paths
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
@@ -44,23 +45,24 @@ def check_board(inventory: Inventory, settings: FabricManagerSettings) -> None:
     if settings.mode == "shared-nvswitch":
         if not inventory.nvswitches:
             message = "Shared mode needs NVSwitches, and this node has none. Put it in a pool in mode full-passthrough."
-            raise FabricError(message, "NoNvSwitch")
+            raise FabricError(message, Reason.NO_NV_SWITCH)
         if any(switch.id == hardware.A100_SWITCH_ID for switch in inventory.nvswitches):
-            raise FabricError(f"Shared mode cannot work on HGX A100: {hardware.A100_REFUSAL}.", "UnsupportedBoard")
+            message = f"Shared mode cannot work on HGX A100: {hardware.A100_REFUSAL}."
+            raise FabricError(message, Reason.UNSUPPORTED_BOARD)
     taken = [switch.address for switch in inventory.nvswitches if switch.on_vfio]
     if taken and settings.mode != "full-passthrough":
         message = (
             f"Fabric Manager needs the NVSwitches on the host, but {', '.join(taken)} are on vfio. Take their ID out "
             "of vfio-pci's ids= and reboot, or run `gpu-fabric restore` for them."
         )
-        raise FabricError(message, "SwitchOnVfio")
+        raise FabricError(message, Reason.SWITCH_ON_VFIO)
 
 
 def load_modules(host: Host, inventory: Inventory, settings: FabricManagerSettings) -> None:
-    """NVLink5's subnet manager needs ib_umad, and NVIDIA's driver container only waits for it."""
+    """Load the kernel modules that nothing else would: NVIDIA's driver container only waits for NVLink5's ib_umad."""
     if has_nvlink5(inventory) and not _load(host, "ib_umad"):
         message = "This board needs the module ib_umad, which modprobe could not load. Add it to the node image."
-        raise FabricError(message, "ModuleMissing")
+        raise FabricError(message, Reason.MODULE_MISSING)
     if settings.driver_source == "host":
         _load(host, "nvidia")  # nothing else may have asked for it; `check_driver` reports a failure
 
@@ -79,21 +81,21 @@ def check_driver(driver: Driver, inventory: Inventory, settings: FabricManagerSe
     if waiting:
         nouveau = any(gpu.driver == "nouveau" for gpu in inventory.gpus)
         fix = "Boot with modprobe.blacklist=nouveau" if nouveau else _WHERE_TO_LOOK[settings.driver_source]
-        raise FabricError(f"NVIDIA's driver is not ready: {waiting}. {fix}.", "WaitingForDriver", transient=True)
+        raise FabricError(f"NVIDIA's driver is not ready: {waiting}. {fix}.", Reason.WAITING_FOR_DRIVER, transient=True)
     installed = driver.fabric_manager_version() if inventory.nvswitches else None
     if loaded and installed and installed != loaded:
         message = (
             f"Fabric Manager is version {installed} and the driver is version {loaded}. They must be the same: "
             f"install Fabric Manager {loaded}, or reboot if the driver was upgraded."
         )
-        raise FabricError(message, "VersionMismatch")
+        raise FabricError(message, Reason.VERSION_MISMATCH)
 
 
 def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daemon:
     source = settings.driver_source
     if daemon is None:
         fix = "See `journalctl -u nvidia-fabricmanager`" if source == "host" else _WHERE_TO_LOOK[source]
-        raise FabricError(f"Fabric Manager is not running. {fix}.", "WaitingForFabricManager", transient=True)
+        raise FabricError(f"Fabric Manager is not running. {fix}.", Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
     found = {config.MODE: "0"} | dict(daemon.config)
     ignored = [key for key, value in config.with_partition_keys(settings.config).items() if found.get(key) != value]
     if not ignored:
@@ -105,7 +107,9 @@ def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daem
     }[source]
     what = f"in mode {running_mode(daemon)}, not {settings.mode}" if config.MODE in ignored else f"without {ignored[0]}"
     # The operator replaces its pod in its own time.
-    raise FabricError(f"Fabric Manager runs {what}. {fix}.", "SettingsIgnored", transient=source == "gpu-operator")
+    raise FabricError(
+        f"Fabric Manager runs {what}. {fix}.", Reason.SETTINGS_IGNORED, transient=source == "gpu-operator"
+    )
 
 
 def users(host: Host, inventory: Inventory, granted: Iterable[str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import config, files
 from gpu_fabric.fabric.driver import Daemon, Driver, said
 from gpu_fabric.fabric.errors import FabricError
@@ -42,7 +43,7 @@ class Row:
 
 
 class Client:
-    """Every method returns the table as it is afterwards, or raises FabricError."""
+    """A client of one Fabric Manager. Every method returns the table as it is afterwards, or raises FabricError."""
 
     def __init__(self, driver: Driver, daemon: Daemon, timeout: float = 30) -> None:
         self._host, self._library, self._timeout = driver.host, driver.library(), timeout
@@ -61,7 +62,10 @@ class Client:
         return self._rows(self._ask("resume", *map(str, ids)))
 
     def set_active(self, partition: int, active: bool, vfs: Sequence[str] = ()) -> list[Row]:
-        """The table decides, not the code: releases differ in what they return for "already so"."""
+        """Activate or deactivate a partition.
+
+        The table read back decides whether it worked, since releases differ in their code for "already so".
+        """
         answer = self._ask("activate" if active else "deactivate", str(partition), *vfs)
         if any(row["id"] == partition and row["active"] == active for row in answer.get("partitions", ())):
             answer.pop("code", None)
@@ -83,15 +87,15 @@ class Client:
             done = self._host.run_helper(_HELPER, [str(self._library), self._address, *request], timeout=self._timeout)
         except HostError:
             message = f"Fabric Manager gave no answer in {self._timeout:g} s. {_LOOK_AT_LOG}."
-            raise FabricError(message, "WaitingForFabricManager", transient=True) from None
+            raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True) from None
         if done.returncode:
             cause = f"signal {-done.returncode}" if done.returncode < 0 else said(done)
             message = f"{self._library.name} crashed ({cause}). Check that it belongs to this Fabric Manager."
-            raise FabricError(message, "WaitingForFabricManager", transient=True)
+            raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
         answer: dict[str, Any] = json.loads(done.stdout)
         if "unusable" in answer:
             message = f"Cannot use {self._library}: {answer['unusable']}. Install nvidia-fabricmanager-dev again."
-            raise FabricError(message, "LibraryMissing")
+            raise FabricError(message, Reason.LIBRARY_MISSING)
         return answer
 
     @staticmethod
@@ -99,7 +103,7 @@ class Client:
         if code := answer.get("code"):
             name, advice = _MEANINGS.get(code, ("", _LOOK_AT_LOG))
             message = f"Fabric Manager answered {answer['function']} with {f'{name} ({code})' if name else code}."
-            reason = "WaitingForFabricManager" if code in _TRANSIENT else "FabricManagerError"
+            reason = Reason.WAITING_FOR_FABRIC_MANAGER if code in _TRANSIENT else Reason.FABRIC_MANAGER_ERROR
             raise FabricError(f"{message} {advice}.", reason, transient=code in _TRANSIENT, code=code)
         rows = (Row(row["id"], tuple(row["modules"]), row["active"]) for row in answer["partitions"])
         return sorted(rows, key=lambda row: row.id)

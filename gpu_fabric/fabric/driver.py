@@ -8,6 +8,7 @@ from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Self
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import config, files, paths
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host, HostError
@@ -63,7 +64,7 @@ class Driver:
         return None
 
     def fabric_manager_version(self) -> str | None:
-        """Of the installed program, which is asked only when it has changed."""
+        """The version of the installed program, which is run again only when its file has changed."""
         stamp = files.stamp(self.path(paths.FABRIC_MANAGER))
         if stamp != self._installed[0]:
             match = _VERSION.search(self.run("nv-fabricmanager", "--version").stdout) if stamp else None
@@ -76,7 +77,7 @@ class Driver:
                 if (path := self.path(f"/usr/{folder}/{name}")).is_file():
                     return path
         fix = "Install the package nvidia-fabricmanager-dev" if self.root == "/" else "Use a newer driver image"
-        raise FabricError(f"The driver under {self.root} has no libnvfm.so.1. {fix}.", "LibraryMissing")
+        raise FabricError(f"The driver under {self.root} has no libnvfm.so.1. {fix}.", Reason.LIBRARY_MISSING)
 
     def daemon(self) -> Daemon | None:
         if not self._is_fabric_manager(self._pid):
@@ -113,7 +114,7 @@ class Driver:
         try:
             return self.host.run(argv, root=self.root, timeout=timeout)
         except HostError as error:
-            raise FabricError(str(error), "WaitingForDriver", transient=True) from None
+            raise FabricError(str(error), Reason.WAITING_FOR_DRIVER, transient=True) from None
 
     def _is_fabric_manager(self, pid: str) -> bool:
         return pid.isdecimal() and self.host.read(f"proc/{pid}/comm") == _COMM

@@ -1,14 +1,22 @@
 """The errors of this package."""
 
+from gpu_fabric.api.reasons import Reason
+
 
 class FabricError(Exception):
-    """`reason` is CamelCase and stable, and the message gives the cause and the fix.
+    """A failure of NVIDIA's driver, of Fabric Manager or of their files. The message gives the cause and the fix.
 
-    `transient` means that the same call may succeed later with nothing mended. `code` is libnvfm's, if it gave one.
+    `reason` is CamelCase and stable. `transient` means that the same call may succeed later with nothing changed.
+    `code` is libnvfm's, if it gave one.
     """
 
     def __init__(
-        self, message: str, reason: str = "FabricManagerError", *, transient: bool = False, code: int | None = None
+        self,
+        message: str,
+        reason: str = Reason.FABRIC_MANAGER_ERROR.value,
+        *,
+        transient: bool = False,
+        code: int | None = None,
     ) -> None:
         super().__init__(message)
         self.reason = reason

@@ -1,16 +1,21 @@
-"""Files on the host: found without leaving its root, and written whole or not at all."""
+"""Files on the host: found without leaving its root, and written whole or not at all. Failures are FabricErrors."""
 
-import json
 import os
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from gpu_fabric import store
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.errors import FabricError
-from gpu_fabric.store import replace_file
 
 _MOST_LINKS = 40
 _MOST_BYTES = 1 << 20
+_REASON_BY_ERROR = {
+    store.UnreadableError: Reason.FILE_UNREADABLE,
+    store.UnwritableError: Reason.FILE_UNWRITABLE,
+    store.CorruptError: Reason.RECORD_CORRUPT,
+    store.UnknownVersionError: Reason.RECORD_TOO_NEW,
+}
 _T = TypeVar("_T")
 
 
@@ -32,7 +37,7 @@ def resolve(root: Path, path: str) -> Path:
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:
-    """Changes whenever the file does. None if it is missing."""
+    """A value that changes whenever the file does, or None if it is missing."""
     try:
         status = path.stat()
     except OSError:
@@ -43,21 +48,18 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
 def read(path: Path) -> str | None:
     """A file's text, or None if it is missing. `write` gives the same bytes back, whatever their encoding."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise FabricError(f"Cannot read {path}: {error.strerror}. Run as root.", "FileUnreadable") from None
-    if len(data) > _MOST_BYTES:
-        raise FabricError(f"{path} is over 1 MiB, so it is not what it should be. Replace it.", "FileUnreadable")
-    return data.decode(errors="surrogateescape")
+        data = store.read_file(path, _MOST_BYTES + 1)
+    except store.StoreError as error:
+        raise _translated(error) from None
+    if data is not None and len(data) > _MOST_BYTES:
+        raise FabricError(f"{path} is over 1 MiB, so it is not what it should be. Replace it.", Reason.FILE_UNREADABLE)
+    return None if data is None else data.decode(errors="surrogateescape")
 
 
 def write(path: Path, text: str) -> None:
     """Replace a file atomically and durably, keeping its permissions."""
     try:
-        replace_file(path, text.encode(errors="surrogateescape"))
+        store.replace_file(path, text.encode(errors="surrogateescape"))
     except OSError as error:
         raise unwritable(path, error) from None
 
@@ -69,28 +71,25 @@ def remove(path: Path) -> None:
         raise unwritable(path, error) from None
 
 
-def unwritable(path: Path, error: OSError) -> FabricError:
-    fix = "Run as root" if isinstance(error, PermissionError) else "Make room there, or make it writable"
-    return FabricError(f"Cannot write {path}: {error.strerror}. {fix}.", "FileUnwritable")
-
-
-def save_record(path: Path, version: int, fields: dict[str, Any]) -> None:
-    """Write a versioned JSON file, unless it says the same already."""
-    text = json.dumps({"version": version, **fields}, indent=1) + "\n"
-    if read(path) != text:
-        write(path, text)
-
-
-def load_record(path: Path, version: int, build: Callable[[dict[str, Any]], _T]) -> _T | None:
-    """What `save_record` wrote, or None if it is missing. A damaged one raises with the reason RecordCorrupt."""
-    text = read(path)
-    if text is None:
-        return None
+def load(file_format: store.Format[_T], path: Path) -> _T | None:
+    """A versioned file's value, or None if it is missing. A damaged one raises with the reason RecordCorrupt."""
     try:
-        document = json.loads(text.removeprefix("\ufeff"))
-        if (found := int(document["version"])) != version:
-            message = f"{path} has format version {found}, and this gpu-fabric reads version {version}."
-            raise FabricError(f"{message} Use the release that wrote it.", "RecordTooNew")
-        return build(document)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise FabricError(f"{path} is corrupt. Put back a good copy, or delete it.", "RecordCorrupt") from None
+        return file_format.load(path)
+    except store.StoreError as error:
+        raise _translated(error) from None
+
+
+def save(file_format: store.Format[_T], path: Path, value: _T) -> None:
+    """Write a versioned file, unless it says the same already."""
+    try:
+        file_format.save_if_changed(path, value)
+    except store.StoreError as error:
+        raise _translated(error) from None
+
+
+def unwritable(path: Path, error: OSError) -> FabricError:
+    return _translated(store.UnwritableError(path, error))
+
+
+def _translated(error: store.StoreError) -> FabricError:
+    return FabricError(str(error), _REASON_BY_ERROR[type(error)])

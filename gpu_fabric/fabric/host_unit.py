@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import config, files, paths, scripts
 from gpu_fabric.fabric.driver import Driver, said
 from gpu_fabric.fabric.errors import FabricError
@@ -23,13 +24,13 @@ _START_TIMEOUT = 900  # longer than the unit's own
 
 
 class HostUnit:
-    """Every method raises FabricError on failure."""
+    """The host's nvidia-fabricmanager unit. Every method raises FabricError on failure."""
 
     def __init__(self, host: Host) -> None:
         self._driver = Driver(host, "/")
 
     def config_text(self) -> str | None:
-        """None where Fabric Manager is not installed."""
+        """The text of fabricmanager.cfg, or None where Fabric Manager is not installed."""
         return files.read(self._driver.path(paths.CONFIG))
 
     def has_keys(self, keys: Mapping[str, str]) -> bool:
@@ -82,7 +83,7 @@ class HostUnit:
         done = self._driver.run("systemctl", *arguments, timeout=_START_TIMEOUT)
         if done.returncode:
             message = f"`systemctl {' '.join(arguments)}` failed: {said(done)}. See `journalctl -u {UNIT}`."
-            raise FabricError(message, "WaitingForFabricManager", transient=True)
+            raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
 
 
 def _with_keys(text: str, keys: Mapping[str, str]) -> str:

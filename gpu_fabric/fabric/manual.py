@@ -12,7 +12,10 @@ from gpu_fabric.pci import Kind, holders, scan
 
 
 class ManualBoard:
-    """`modules` gives the address of each module ID, and `unknown` the GPUs whose ID cannot be read."""
+    """The board of `gpu-fabric fabric`.
+
+    `modules` gives the address of each module ID, and `unknown` the GPUs whose ID cannot be read.
+    """
 
     def __init__(self, host: Host, state_dir: Path) -> None:
         self._host, self._inventory = host, scan(host)
@@ -32,15 +35,15 @@ class ManualBoard:
         return [self.modules.get(module, f"module {module}") for module in partition.modules]
 
     def activate(self, id_: int, vfs: Sequence[str]) -> Partition:
-        """`vfs` may come in any order."""
-        wanted = self._partition(id_) if vfs else None
-        self._board.activate(id_, self._in_module_order(wanted, vfs) if wanted else vfs)
+        """Activate a partition. `vfs` may come in any order."""
+        partition = self._partition(id_) if vfs else None
+        self._board.activate(id_, self._in_module_order(partition, vfs) if partition else vfs)
         return self._as_read_back(id_)
 
     def deactivate(self, id_: int, *, force: bool) -> Partition:
-        wanted = self._partition(id_)
-        if wanted and wanted.active and not force:
-            self._refuse_if_used(wanted)
+        partition = self._partition(id_)
+        if partition and partition.active and not force:
+            self._refuse_if_used(partition)
         self._board.deactivate(id_)
         return self._as_read_back(id_)
 

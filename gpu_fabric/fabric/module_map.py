@@ -1,29 +1,30 @@
-"""Which GPU sits in which slot of the baseboard. Only NVIDIA's driver can tell, and only for GPUs that it has."""
+"""The module map: each GPU's place on the baseboard. Only NVIDIA's driver can tell it, and only for its own GPUs."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from gpu_fabric import store
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import files
 from gpu_fabric.fabric.driver import Driver, said
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
 from gpu_fabric.pci import Function, Inventory, normalize_address
-
-VERSION = 1
+from gpu_fabric.pci.address import FULL_ADDRESS
 
 _FILE = "module-map.json"
 _MOST_MODULES = 16
-_GPU_HEADING = re.compile(r"^GPU ([0-9A-F]{4,8}:[0-9A-F]{2}:[01][0-9A-F]\.[0-7])\s*$", re.MULTILINE | re.IGNORECASE)
+_GPU_HEADING = re.compile(rf"^GPU ({FULL_ADDRESS})\s*$", re.MULTILINE | re.IGNORECASE)
 _MODULE_FIELD = re.compile(r"^\s+(?:GPU )?Module Id\s*:\s*([0-9]{1,9})\s*$", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ModuleMap:
-    """`modules` is from module ID to PCI address. The other fields say which hardware that holds for."""
+    """The PCI address of each module ID, in `modules`, and the hardware for which that was read."""
 
     machine: str
     boot_id: str
@@ -36,22 +37,21 @@ class ModuleMap:
         machine = (host.read("sys/class/dmi/id/product_uuid") or "").lower()
         empty = cls(machine, host.boot_id(), {gpu.address: gpu.id for gpu in board_gpus(inventory)})
         try:
-            stored = files.load_record(state_dir / _FILE, VERSION, cls._parse)
+            stored = files.load(_FORMAT, state_dir / _FILE)
         except FabricError as error:
-            if error.reason != "RecordCorrupt":
+            if error.reason != Reason.RECORD_CORRUPT:
                 raise
             return empty
         if stored is None:
             return empty
         if stored.boot_id == empty.boot_id and empty.gpus.items() <= stored.gpus.items():
-            return stored  # a GPU that falls off the bus renumbers nothing, and the others may be in use
+            # A GPU that falls off the bus renumbers nothing, and the others may be in use.
+            return cls(stored.machine, stored.boot_id, stored.gpus, stored.modules)
         same_hardware = (stored.machine, stored.gpus) == (empty.machine, empty.gpus)
         return replace(empty, modules=stored.modules) if same_hardware else empty
 
     def save(self, state_dir: Path) -> None:
-        modules = {str(module): address for module, address in sorted(self.modules.items())}
-        fields = {"machine": self.machine, "bootId": self.boot_id, "gpus": dict(self.gpus), "modules": modules}
-        files.save_record(state_dir / _FILE, VERSION, fields)
+        files.save(_FORMAT, state_dir / _FILE, self)
 
     def unknown(self, inventory: Inventory) -> list[Function]:
         return [gpu for gpu in board_gpus(inventory) if gpu.address not in self.modules.values()]
@@ -62,22 +62,30 @@ class ModuleMap:
         read = {address: module for address, module in parse_query(done.stdout).items() if address in self.gpus}
         if done.returncode and not read:
             message = f"`nvidia-smi -q` failed: {said(done)}. Look for NVRM errors in the kernel log."
-            raise FabricError(message, "WaitingForModuleMap", transient=True)
+            raise FabricError(message, Reason.WAITING_FOR_MODULE_MAP, transient=True)
         if not _is_valid(list(read.values())):
             listed = ", ".join(f"{address} = {module}" for address, module in read.items())
             message = f"The driver's module IDs are not those of one board ({listed}). Check the board's firmware."
-            raise FabricError(message, "ModuleMapInvalid")
+            raise FabricError(message, Reason.MODULE_MAP_INVALID)
         fresh = {module: address for address, module in read.items()}
         agrees = all(fresh.get(m, a) == a and read.get(a, m) == m for m, a in self.modules.items())
         return replace(self, modules={**self.modules, **fresh} if agrees else fresh)
 
-    @classmethod
-    def _parse(cls, document: dict[str, Any]) -> Self:
-        gpus = {normalize_address(address): str(pci_id) for address, pci_id in document["gpus"].items()}
-        modules = {int(module): normalize_address(address) for module, address in document["modules"].items()}
-        if not _is_valid(list(modules)) or len(set(modules.values()) & set(gpus)) != len(modules):
-            raise ValueError
-        return cls(str(document["machine"]), str(document["bootId"]), gpus, modules)
+
+def _serialize(known: ModuleMap) -> store.Document:
+    modules = {str(module): address for module, address in sorted(known.modules.items())}
+    return {"machine": known.machine, "bootId": known.boot_id, "gpus": dict(known.gpus), "modules": modules}
+
+
+def _parse(document: store.Document) -> ModuleMap:
+    gpus = {normalize_address(address): str(pci_id) for address, pci_id in document["gpus"].items()}
+    modules = {int(module): normalize_address(address) for module, address in document["modules"].items()}
+    if not _is_valid(list(modules)) or len(set(modules.values()) & set(gpus)) != len(modules):
+        raise ValueError("its modules are not those of one board")
+    return ModuleMap(str(document["machine"]), str(document["bootId"]), gpus, modules)
+
+
+_FORMAT = store.Format(_parse, _serialize, indent=1)
 
 
 def board_gpus(inventory: Inventory) -> list[Function]:

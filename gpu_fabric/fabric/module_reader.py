@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import checks
 from gpu_fabric.fabric.driver import Driver
 from gpu_fabric.fabric.errors import FabricError
@@ -12,7 +13,7 @@ from gpu_fabric.pci import Binder, Inventory, Selection
 
 
 class ModuleReader:
-    """Reads module IDs from the driver into the stored map. `users` tells who has each busy GPU."""
+    """The reader of module IDs from the driver into the stored map. `users` tells who has each busy GPU."""
 
     def __init__(
         self, host: Host, state_dir: Path, binder: Binder, users: Callable[[Inventory], dict[str, str]]
@@ -53,14 +54,14 @@ class ModuleReader:
             missing = self.record(driver, inventory).unknown(inventory)
             for failure in report.failures:
                 message = f"Cannot give {failure.address or 'the GPUs'} to nvidia, to read the module ID."
-                raise FabricError(f"{message} {failure.message}", failure.reason.value)
+                raise FabricError(f"{message} {failure.message}", Reason(failure.reason))
         if silent := [gpu.address for gpu in missing if gpu.driver == "nvidia"]:
             message = f"`nvidia-smi -q` shows no module ID for {', '.join(silent)}. Use a newer driver."
-            raise FabricError(message, "WaitingForModuleMap", transient=True)
+            raise FabricError(message, Reason.WAITING_FOR_MODULE_MAP, transient=True)
         if missing:
             who = checks.describe(self._users(inventory)) or "something has them open"
             message = (
                 f"The module map lacks {', '.join(gpu.address for gpu in missing)}, and a GPU that is in use cannot "
                 f"be asked: {who}. Stop those VMs, or wait for them."
             )
-            raise FabricError(message, "ModuleMapIncomplete")
+            raise FabricError(message, Reason.MODULE_MAP_INCOMPLETE)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import checks, files, paths
 from gpu_fabric.fabric.board import Board
 from gpu_fabric.fabric.driver import Daemon, Driver
@@ -55,12 +56,12 @@ class NodeFabric:
     def __init__(self, host: Host, state_dir: Path, binder: Binder, owner: PartitionOwner) -> None:
         self._host, self._binder, self._owner = host, binder, owner
         self._setup = Setup(host, state_dir, self._require_idle)
-        self._map = ModuleReader(host, state_dir, binder, self._users)
+        self._module_reader = ModuleReader(host, state_dir, binder, self._users)
         self._reading: _Reading | None = None
         self._listed: tuple[object, float] = (None, 0)
 
     def prepare(self, plan: NodePlan) -> tuple[str, ...]:
-        """Bring both to the plan, with the module map on disk. Returns warnings."""
+        """Bring the driver and Fabric Manager to the plan, and store the module map. Returns warnings."""
         inventory, group = self._binder.scan(), plan.primary
         settings = plan.fabric.settings if plan.fabric else None
         whole_board = selection_of(group, inventory).nvswitches
@@ -73,25 +74,25 @@ class NodeFabric:
 
         checks.check_board(inventory, settings)
         self._setup.begin(settings)
-        found = self._note(settings, shared=settings.mode == "shared-nvswitch")
+        reading = self._update_reading(settings, shared=settings.mode == "shared-nvswitch")
         partitioned = settings.mode != "full-passthrough" and bool(inventory.nvswitches)
         if partitioned:
-            self._map.load(inventory)
-        self._bring_up(settings, found.driver, inventory, ours=group.binder == "agent")
-        self._read_back(settings, found, inventory)
+            self._module_reader.load(inventory)
+        self._bring_up(settings, reading.driver, inventory, agent_binds=group.binder == "agent")
+        self._read_back(settings, reading, inventory)
         if partitioned:
             if group.binder == "agent":
-                self._map.complete(found.driver, inventory)
+                self._module_reader.complete(reading.driver, inventory)
             else:
-                self._map.record(found.driver, inventory)  # the GPUs are another's to move
-            self._free_leaked(group, found.board, inventory)
-        return self._warnings(found.board)
+                self._module_reader.record(reading.driver, inventory)  # the binder is not ours, so no GPU is lent
+            self._free_leaked(group, reading.board, inventory)
+        return self._warnings(reading.board)
 
     def validate(self, settings: FabricManagerSettings) -> None:
-        """Check that both still run as declared."""
-        inventory, found = self._binder.scan(), self._open(settings.driver_source)
-        checks.check_driver(found.driver, inventory, settings)
-        self._read_back(settings, found, inventory)
+        """Check that the driver and Fabric Manager still run as declared."""
+        inventory, reading = self._binder.scan(), self._open(settings.driver_source)
+        checks.check_driver(reading.driver, inventory, settings)
+        self._read_back(settings, reading, inventory)
 
     def release(self) -> tuple[str, ...]:
         """Free the partitions, and leave the host's Fabric Manager as it was found. Returns warnings."""
@@ -100,11 +101,11 @@ class NodeFabric:
             self._owner.free_all(self._open(source).board)
             files.remove(self._host.path(paths.ACTIVE_RECORD))
         self._setup.undo()
-        self._reading, self._map.modules, self._listed = None, {}, (None, 0)
+        self._reading, self._module_reader.modules, self._listed = None, {}, (None, 0)
         return tuple(self._setup.warnings.values())
 
     def vgpu_workloads(self) -> list[str]:
-        """The active partitions. Each stands for a VM, whose virtual functions are not ours to see."""
+        """The active partitions, as a stand-in for the vGPU VMs, whose use of their virtual functions we cannot see."""
         source = self._setup.partitioned_source()
         if not source:
             return []
@@ -117,19 +118,21 @@ class NodeFabric:
 
     def board(self) -> Board | None:
         """The board, in shared mode and once there is a module map. It stays while Fabric Manager is down."""
-        found = self._reading
-        return found.board if found and found.shared and self._map.modules else None
+        reading = self._reading
+        return reading.board if reading and reading.shared and self._module_reader.modules else None
 
     def status(self) -> FabricStatus | None:
         """What was last read back. None where the node runs no driver for the pool."""
-        if (found := self._reading) is None:
+        if (reading := self._reading) is None:
             return None
-        partitions = found.board.last_table() if found.mode in ("shared-nvswitch", "vgpu") else []
+        partitions = reading.board.last_table() if reading.mode in ("shared-nvswitch", "vgpu") else []
         return FabricStatus.model_construct(
-            mode=found.mode,
-            driver_version=found.driver.version(),
-            fabric_manager_version=found.version,
-            modules=tuple(ModuleStatus.model_construct(id=i, address=a) for i, a in sorted(self._map.modules.items())),
+            mode=reading.mode,
+            driver_version=reading.driver.version(),
+            fabric_manager_version=reading.version,
+            modules=tuple(
+                ModuleStatus.model_construct(id=i, address=a) for i, a in sorted(self._module_reader.modules.items())
+            ),
             partitions=tuple(
                 PartitionStatus.model_construct(id=p.id, modules=p.modules, addresses=p.addresses, active=p.active)
                 for p in partitions
@@ -137,64 +140,66 @@ class NodeFabric:
         )
 
     def _open(self, source: str) -> _Reading:
-        found = self._reading
-        if found is None or found.driver.root != paths.driver_root(source):
+        reading = self._reading
+        if reading is None or reading.driver.root != paths.driver_root(source):
             driver = Driver(self._host, paths.driver_root(source))
-            found = _Reading(driver, Board(driver, lambda: self._map.modules))
-        return found
+            reading = _Reading(driver, Board(driver, lambda: self._module_reader.modules))
+        return reading
 
-    def _note(self, settings: FabricManagerSettings, **read: Any) -> _Reading:
-        found = self._reading = replace(self._open(settings.driver_source), **read)
-        return found
+    def _update_reading(self, settings: FabricManagerSettings, **read: Any) -> _Reading:
+        reading = self._reading = replace(self._open(settings.driver_source), **read)
+        return reading
 
-    def _bring_up(self, settings: FabricManagerSettings, driver: Driver, inventory: Inventory, *, ours: bool) -> None:
+    def _bring_up(
+        self, settings: FabricManagerSettings, driver: Driver, inventory: Inventory, *, agent_binds: bool
+    ) -> None:
         nvlink5, on_host = checks.has_nvlink5(inventory), settings.driver_source == "host"
         checks.load_modules(self._host, inventory, settings)
         if driver.why_not_ready():
-            self._note(settings, mode=None)
+            self._update_reading(settings, mode=None)
             if not on_host and driver.daemon() and self._setup.host_unit_is_active():
                 message = (
                     "The host's own Fabric Manager holds its driver, so the driver container cannot load another. "
                     "Use driver source host, or a node image without NVIDIA's driver."
                 )
-                raise FabricError(message, "HostDriverInTheWay")
-            if nvlink5 and ours and not driver.version() and all(gpu.on_vfio for gpu in inventory.gpus):
+                raise FabricError(message, Reason.HOST_DRIVER_IN_THE_WAY)
+            if nvlink5 and agent_binds and not driver.version() and all(gpu.on_vfio for gpu in inventory.gpus):
                 self._give_back_if_idle(inventory)
         checks.check_driver(driver, inventory, settings)
         if inventory.nvswitches:
-            self._note(settings, version=driver.fabric_manager_version())
+            self._update_reading(settings, version=driver.fabric_manager_version())
             if not driver.daemon():
-                self._note(settings, mode=None)
+                self._update_reading(settings, mode=None)
             if on_host:
                 self._setup.run_on_host(settings, nvlink5=nvlink5)
 
     def _give_back_if_idle(self, inventory: Inventory) -> None:
-        """With no NVSwitch on the PCI bus, the nvidia module loads only if it finds a free GPU."""
+        """Take idle GPUs off vfio: with no NVSwitch on the PCI bus, nvidia loads only if it finds a free GPU."""
         if not self._users(inventory):
             self._binder.converge(None)
 
-    def _read_back(self, settings: FabricManagerSettings, found: _Reading, inventory: Inventory) -> None:
+    def _read_back(self, settings: FabricManagerSettings, reading: _Reading, inventory: Inventory) -> None:
         if not inventory.nvswitches:
             return
-        daemon = found.driver.daemon()
-        self._note(settings, mode=checks.running_mode(daemon) if daemon else None)
+        daemon = reading.driver.daemon()
+        self._update_reading(settings, mode=checks.running_mode(daemon) if daemon else None)
         daemon = checks.check_daemon(daemon, settings)
         if settings.mode == "full-passthrough":
             return
-        if self._listed[0] == self._signs(daemon, inventory) and self._host.clock.monotonic() < self._listed[1]:
+        if self._listed[0] == self._change_token(daemon, inventory) and self._host.clock.monotonic() < self._listed[1]:
             return
         try:
-            found.board.table()
+            reading.board.table()
         except FabricError as error:
             if error.code != _NOT_SUPPORTED:
                 raise
-            self._note(settings, mode="full-passthrough")
+            self._update_reading(settings, mode="full-passthrough")
             message = f"Fabric Manager runs in mode full-passthrough, not {settings.mode} as its file says."
-            raise FabricError(f"{message} Restart it.", "SettingsIgnored") from None
-        self._listed = self._signs(daemon, inventory), self._host.clock.monotonic() + _REFRESH_SECONDS
+            raise FabricError(f"{message} Restart it.", Reason.SETTINGS_IGNORED) from None
+        self._listed = self._change_token(daemon, inventory), self._host.clock.monotonic() + _REFRESH_SECONDS
 
-    def _signs(self, daemon: Daemon, inventory: Inventory) -> object:
-        """What changes when a partition does, whoever changes it."""
+    def _change_token(self, daemon: Daemon, inventory: Inventory) -> object:
+        """A value that changes whenever a partition does, whoever changed it."""
         stamps = [files.stamp(self._host.path(path)) for path in (paths.STATE_FILE, paths.ACTIVE_RECORD)]
         return daemon.instance, stamps, [gpu.driver for gpu in inventory.gpus]
 
@@ -222,4 +227,4 @@ class NodeFabric:
     def _require_idle(self) -> None:
         if busy := self._users(self._binder.scan()):
             message = f"Fabric Manager cannot be changed while GPUs are in use: {checks.describe(busy)}."
-            raise FabricError(f"{message} Stop those, or wait for them.", "WaitingForWorkloads")
+            raise FabricError(f"{message} Stop those, or wait for them.", Reason.WAITING_FOR_WORKLOADS)

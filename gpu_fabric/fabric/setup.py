@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric import store
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import config, files, paths
 from gpu_fabric.fabric.driver import Driver
 from gpu_fabric.fabric.errors import FabricError, StartError
@@ -12,16 +14,16 @@ from gpu_fabric.fabric.host_unit import HostUnit
 from gpu_fabric.host import Host
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
-_VERSION = 1
-
 
 @dataclass(frozen=True)
-class _Record:
+class _Changes:
+    """What fabric-manager.json holds: our changes, and what was there before."""
+
     applied: dict[str, Any] | None  # the settings; None when the unit is stopped for a VM that gets the whole board
     was_active: bool | None = None  # the host's unit, before we first touched it
     original: str | None = None  # fabricmanager.cfg, before we first touched it
     keys: dict[str, str] = field(default_factory=dict)  # what we set in it
-    outdated: str | None = None  # the instance that started before that ("": none ran), until it is replaced
+    outdated: str | None = None  # the instance that still runs with the old keys; "" if none ran
     reset_after: str = ""  # the NVLink5 instance whose start was followed by a GPU reset
 
 
@@ -35,19 +37,19 @@ class Setup:
 
     def differs_from(self, settings: FabricManagerSettings | None, *, whole_board: bool) -> bool:
         """Whether something was set up that must be undone before these settings can apply."""
-        record = self._load()
-        if record is None:
+        changes = self._load()
+        if changes is None:
             return False
-        return record.applied != settings.applied if settings else not (whole_board and record.applied is None)
+        return changes.applied != settings.applied if settings else not (whole_board and changes.applied is None)
 
     def partitioned_source(self) -> str | None:
         """The source of the driver, if it was set up in a mode with partitions."""
-        applied = record.applied if (record := self._load()) else None
+        applied = changes.applied if (changes := self._load()) else None
         return applied["source"] if applied and applied["config"][config.MODE] != "0" else None
 
     def begin(self, settings: FabricManagerSettings) -> None:
         if self._load() is None:
-            self._save(_Record(settings.applied))
+            self._save(_Changes(settings.applied))
 
     def host_unit_is_active(self) -> bool:
         return self._unit.config_text() is not None and self._unit.is_active()
@@ -56,7 +58,7 @@ class Setup:
         """Have the host's Fabric Manager let go of the switches."""
         if self._driver.daemon() and self.host_unit_is_active():
             self._require_idle()
-            self._save(_Record(None, was_active=True))
+            self._save(_Changes(None, was_active=True))
             self._unit.stop()
 
     def run_on_host(self, settings: FabricManagerSettings, *, nvlink5: bool) -> None:
@@ -67,55 +69,55 @@ class Setup:
             if keys == {config.MODE: "0"}:
                 return  # an operating system that manages Fabric Manager in its own way
             message = f"The host has no {paths.CONFIG}. Install nvidia-fabricmanager, or use driver source container."
-            raise FabricError(message, "FabricManagerMissing")
-        record = self._load() or _Record(settings.applied)
-        if record.original is None:
-            record = self._save(replace(record, was_active=self._unit.is_active(), original=text, keys=keys))
+            raise FabricError(message, Reason.FABRIC_MANAGER_MISSING)
+        changes = self._load() or _Changes(settings.applied)
+        if changes.original is None:
+            changes = self._save(replace(changes, was_active=self._unit.is_active(), original=text, keys=keys))
         daemon = self._driver.daemon()
         if not self._unit.has_keys(keys):
             if daemon:
                 self._require_idle()
-            record = self._save(replace(record, outdated=daemon.instance if daemon else ""))
+            changes = self._save(replace(changes, outdated=daemon.instance if daemon else ""))
             self._unit.set_keys(keys)
         if settings.mode != "full-passthrough":
             self._unit.install_hook()
-        if daemon and daemon.instance == record.outdated:
+        if daemon and daemon.instance == changes.outdated:
             self._require_idle()
             self._unit.stop()
             daemon = None
         if daemon is None:
-            if record.outdated:
+            if changes.outdated:
                 self._reset_gpus()  # NVIDIA's order for a change: stop, reset, start
-            if record.outdated is not None:
-                record = self._save(replace(record, outdated=None))
+            if changes.outdated is not None:
+                changes = self._save(replace(changes, outdated=None))
             self._start()
         if nvlink5 and settings.mode == "shared-nvswitch":
-            self._reset_after_cold_start(record)
+            self._reset_after_cold_start(changes)
 
     def undo(self) -> None:
         """Leave the host's unit and its file as they were found."""
-        record = self._load()
-        if record and record.original is not None:
-            if self._has_edited(record):
+        changes = self._load()
+        if changes and changes.original is not None:
+            if self._has_edited(changes):
                 self._require_idle()
                 self._unit.stop()
                 self._unit.remove_hook()
-                self._unit.restore(record.original, record.keys)
+                self._unit.restore(changes.original, changes.keys)
                 self._reset_gpus()
-            elif not record.was_active:
+            elif not changes.was_active:
                 self._require_idle()
                 self._unit.stop()
         self.warnings.clear()
-        if record and record.was_active and not self._driver.daemon():
+        if changes and changes.was_active and not self._driver.daemon():
             try:
                 self._unit.start()
-            except FabricError as error:  # the host's own affair from here on
+            except FabricError as error:  # the unit is the host's again, so this must not hold up the release
                 self.warnings["start"] = str(error)
         files.remove(self._path)
 
-    def _has_edited(self, record: _Record) -> bool:
-        before = {config.MODE: "0"} | config.parse(record.original or "")
-        return record.keys[config.MODE] != "0" or not record.keys.items() <= before.items()
+    def _has_edited(self, changes: _Changes) -> bool:
+        before = {config.MODE: "0"} | config.parse(changes.original or "")
+        return changes.keys[config.MODE] != "0" or not changes.keys.items() <= before.items()
 
     def _start(self) -> None:
         try:
@@ -123,12 +125,12 @@ class Setup:
         except FabricError as error:
             raise StartError(str(error), error.reason, transient=error.transient) from None
 
-    def _reset_after_cold_start(self, record: _Record) -> None:
+    def _reset_after_cold_start(self, changes: _Changes) -> None:
         """NVLink5 GPUs keep stale partition state until they are reset with Fabric Manager up."""
         daemon = self._driver.daemon()
-        if daemon and not daemon.resuming and daemon.instance != record.reset_after:
+        if daemon and not daemon.resuming and daemon.instance != changes.reset_after:
             self._reset_gpus()
-            self._save(replace(record, reset_after=daemon.instance))
+            self._save(replace(changes, reset_after=daemon.instance))
 
     def _reset_gpus(self) -> None:
         try:
@@ -140,26 +142,32 @@ class Setup:
         if failure:
             self.warnings["reset"] = f"The GPUs were not reset, so reboot the node if NVLink fails. {failure}."
 
-    def _load(self) -> _Record | None:
-        return files.load_record(self._path, _VERSION, _parse)
+    def _load(self) -> _Changes | None:
+        return files.load(_FORMAT, self._path)
 
-    def _save(self, record: _Record) -> _Record:
-        fields = {
-            "applied": record.applied,
-            "wasActive": record.was_active,
-            "original": record.original,
-            "keys": record.keys,
-            "outdated": record.outdated,
-            "resetAfter": record.reset_after,
-        }
-        files.save_record(self._path, _VERSION, fields)
-        return record
+    def _save(self, changes: _Changes) -> _Changes:
+        files.save(_FORMAT, self._path, changes)
+        return changes
 
 
-def _parse(document: dict[str, Any]) -> _Record:
+def _serialize(changes: _Changes) -> store.Document:
+    return {
+        "applied": changes.applied,
+        "wasActive": changes.was_active,
+        "original": changes.original,
+        "keys": changes.keys,
+        "outdated": changes.outdated,
+        "resetAfter": changes.reset_after,
+    }
+
+
+def _parse(document: store.Document) -> _Changes:
     applied, original, keys = document["applied"], document["original"], dict(document["keys"])
     if applied is not None and not (applied["source"] and applied["config"][config.MODE]):
-        raise ValueError
+        raise ValueError("`applied` has no source or mode")
     if original is not None and not (isinstance(original, str) and keys[config.MODE]):
-        raise ValueError
-    return _Record(applied, document["wasActive"], original, keys, document["outdated"], document["resetAfter"])
+        raise ValueError("`original` is not text, or `keys` has no mode")
+    return _Changes(applied, document["wasActive"], original, keys, document["outdated"], document["resetAfter"])
+
+
+_FORMAT = store.Format(_parse, _serialize, indent=1)

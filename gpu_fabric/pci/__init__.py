@@ -1,7 +1,4 @@
-"""A host's GPUs, and moving them between host drivers and vfio. Standard library only.
-
-Records are named tuples: a frozen dataclass takes several times as long to define, and every command waits for that.
-"""
+"""A host's GPUs, and moving them between host drivers and vfio. Standard library only."""
 
 from gpu_fabric.pci.address import normalize_address, normalize_id
 from gpu_fabric.pci.binder import Binder

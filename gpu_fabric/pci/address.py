@@ -4,7 +4,9 @@ import re
 
 __all__ = ["address_key", "normalize_address", "normalize_id"]
 
-_ADDRESS = r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([01][0-9a-f])\.([0-7])"
+_BUS_DEVICE_FUNCTION = r"[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
+FULL_ADDRESS = rf"[0-9a-f]{{4,8}}:{_BUS_DEVICE_FUNCTION}"  # a pattern for an address with its domain, as in sysfs
+_ADDRESS = rf"(?:([0-9a-f]{{1,8}}):)?({_BUS_DEVICE_FUNCTION})"
 _ID = r"(?:0x)?([0-9a-f]{4}):(?:0x)?([0-9a-f]{4})"
 
 
@@ -23,8 +25,8 @@ def normalize_address(text: str) -> str:
         raise ValueError(
             f"{text[:60]!r} is not a PCI address.{hint} Give one as `lspci` prints it, such as 0000:3b:00.0 or 3b:00.0."
         )
-    domain, bus, slot, function = match.groups("0")
-    return f"{int(domain, 16):04x}:{bus}:{slot}.{function}"
+    domain, rest = match.groups("0")
+    return f"{int(domain, 16):04x}:{rest}"
 
 
 def normalize_id(text: str) -> str:

@@ -3,15 +3,14 @@
 import contextlib
 import fcntl
 import os
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.pci.inventory import DEVICES, Inventory, scan
+from gpu_fabric.pci.jobs import JobBuilder
 from gpu_fabric.pci.journal import Journal, UnreadableJournalError, UnwritableJournalError, unwritable
 from gpu_fabric.pci.mover import Sysfs
-from gpu_fabric.pci.plan import Planner
 from gpu_fabric.pci.report import Notice, Reason, Report
 from gpu_fabric.pci.run import Run
 from gpu_fabric.pci.selection import Selection
@@ -31,7 +30,7 @@ _REASON_BY_ERROR: dict[type[HostError], Reason] = {
 
 
 class Binder:
-    """Changes a host's drivers. Whatever goes wrong is a refusal in the report, not an exception.
+    """The binder of one host, which moves cards between drivers. A failure is a refusal in the report, not an error.
 
     Every run also ends any move that an earlier one left half done. `timeout` bounds each write that can block, and
     the wait for another run, in seconds. A dry run only reads.
@@ -42,48 +41,48 @@ class Binder:
         self._sysfs = Sysfs(host, self._state_dir / "in-flight", timeout)
 
     def scan(self) -> Inventory:
-        """The inventory, with the functions marked whose write has not returned. Never waits for a run."""
+        """The inventory, in which a function is `stuck` while a write to it has not returned. Never waits for a run."""
         return self._scan(grace=0)
 
     def held(self) -> list[str]:
         """The functions that `converge(None)` would give back. Raises HostError if the journal is unreadable."""
         inventory = self.scan()
         entries = Journal(self._state_dir, self._host.boot_id(), inventory).entries
-        return [a for a in inventory.functions if a in entries and (entries[a].held or entries[a].transit)]
+        return [a for a in inventory.functions if a in entries and (entries[a].managed or entries[a].transit)]
 
     def bind(self, selection: Selection, dry_run: bool = False) -> Report:
         """Put every function of the selected cards on vfio."""
-        return self._run(lambda planner: planner.bind(selection), dry_run)
+        return self._run(lambda builder: builder.bind(selection), dry_run)
 
     def restore(self, selection: Selection, dry_run: bool = False, *, to_host: bool = False) -> Report:
         """Give the selected cards back what they had.
 
         A GPU that the journal does not know goes to its host driver. With `to_host`, so does one that began on vfio.
         """
-        return self._run(lambda planner: planner.restore(selection, to_host), dry_run)
+        return self._run(lambda builder: builder.restore(selection, to_host), dry_run)
 
     def unbind(self, selection: Selection, dry_run: bool = False) -> Report:
         """Take just the selected functions off their drivers."""
-        return self._run(lambda planner: planner.unbind(selection), dry_run)
+        return self._run(lambda builder: builder.unbind(selection), dry_run)
 
     def lend(self, selection: Selection) -> Report:
         """Put the selected GPUs on `nvidia`, wherever they began, so that the driver can be asked about them."""
-        return self._run(lambda planner: planner.lend(selection), dry_run=False)
+        return self._run(lambda builder: builder.lend(selection), dry_run=False)
 
     def converge(self, selection: Selection | None, dry_run: bool = False) -> Report:
-        """Bind exactly `selection`, and give back whatever else the journal holds. Touches nothing else."""
-        return self._run(lambda planner: planner.release(keep=planner.bind(selection) if selection else ()), dry_run)
+        """Bind exactly `selection`, and give back whatever else we have moved. Touches nothing else."""
+        return self._run(lambda builder: builder.release(keep=builder.bind(selection) if selection else ()), dry_run)
 
-    def _run(self, plan: Callable[[Planner], object], dry_run: bool) -> Report:
+    def _run(self, add_jobs: Callable[[JobBuilder], object], dry_run: bool) -> Report:
         try:
             with self._exclusive(dry_run):
                 # The child of a killed run may be in the middle of a healthy write, so it gets its full time.
                 inventory = self._scan(grace=self._sysfs.timeout)
                 journal = Journal(self._state_dir, self._host.boot_id(), inventory)
-                planner = Planner(self._host, inventory, journal.entries)
-                plan(planner)
+                builder = JobBuilder(self._host, inventory, journal.entries)
+                add_jobs(builder)
                 try:
-                    return Run(self._sysfs, inventory, journal, planner, dry_run).execute()
+                    return Run(self._sysfs, inventory, journal, builder, dry_run).execute()
                 finally:
                     self._host.stop_worker()
         except HostError as error:
@@ -102,7 +101,8 @@ class Binder:
         """Lock the bus, which runs with other state directories share, and then the state directory."""
         if not self._host.exists(DEVICES):
             scan(self._host)  # raises, saying why
-        give_up = time.monotonic() + self._sysfs.timeout
+        clock = self._host.clock
+        deadline = clock.monotonic() + self._sysfs.timeout
         with contextlib.ExitStack() as locks:
             for folder in (self._host.path(DEVICES), self._state_dir):
                 try:
@@ -115,9 +115,9 @@ class Binder:
                     raise unwritable(folder, error) from None
                 locks.callback(os.close, descriptor)
                 while not _try_lock(descriptor):
-                    if time.monotonic() >= give_up:
+                    if clock.monotonic() >= deadline:
                         raise _LockedOutError("Another run of gpu-fabric is moving devices. Try again when it ends.")
-                    time.sleep(0.05)
+                    clock.sleep(0.05)
             yield
 
 

@@ -15,6 +15,7 @@ _FRAMEBUFFERS = ("BOOTFB", "efifb", "vesafb", "simplefb", "simpledrm", "simple-f
 
 
 def why_no_iommu(host: Host) -> str:
+    """The likely cause of a missing IOMMU, and its fix."""
     arguments = (host.read("proc/cmdline") or "").split()
     # Of two values for one option, the kernel obeys the last.
     last = {name: value for name, _, value in (argument.partition("=") for argument in arguments)}
@@ -127,17 +128,17 @@ def leftover_framebuffer(function: Function, found: Mapping[str, str]) -> Iterat
 
 
 def in_use(inventory: Inventory, found: Iterable[Holder]) -> Iterator[Notice]:
-    """One refusal for each card that is held."""
+    """One refusal for each card that a process has open."""
     by_card: dict[str, list[Holder]] = defaultdict(list)
     for holder in found:
         card = inventory.card_of(holder.address)
         by_card[card.address if card else holder.address].append(holder)
-    for address, its in by_card.items():
-        names = list(dict.fromkeys(map(str, its)))
+    for address, own in by_card.items():
+        names = list(dict.fromkeys(map(str, own)))
         who = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        if its[0].through == "vfio":
+        if own[0].through == "vfio":
             yield Notice(address, Reason.IN_USE, f"It is open through vfio in {who}. Stop that VM, or wait for it.")
-        elif inventory.functions[address].kind is Kind.NVSWITCH and any(holder.is_fabric_manager for holder in its):
+        elif inventory.functions[address].kind is Kind.NVSWITCH and any(holder.is_fabric_manager for holder in own):
             yield Notice(
                 address,
                 Reason.FABRIC_MANAGER_ACTIVE,
@@ -145,7 +146,7 @@ def in_use(inventory: Inventory, found: Iterable[Holder]) -> Iterator[Notice]:
                 "or leave the NVSwitches with the host.",
             )
         else:
-            driver = inventory.functions[its[0].address].driver
+            driver = inventory.functions[own[0].address].driver
             yield Notice(address, Reason.IN_USE, f"It is open through {driver} in {who}. Stop that, or wait for it.")
 
 

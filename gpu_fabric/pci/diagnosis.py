@@ -15,6 +15,8 @@ __all__ = ["Diagnosis", "diagnose"]
 
 
 class Diagnosis(NamedTuple):
+    """What `gpu-fabric doctor` found."""
+
     passed: tuple[str, ...]
     refusals: tuple[Notice, ...]
     warnings: tuple[Notice, ...]
@@ -48,14 +50,14 @@ def diagnose(host: Host, state_dir: Path, selection: Selection) -> Diagnosis:
     if host.exists("proc/1") and not os.access(host.path("proc/1/fd"), os.R_OK):
         warnings.append(Notice(None, Reason.NOT_ROOT, "Other users' processes are hidden. Run as root to see holders."))
 
-    rehearsal = binder.bind(selection, dry_run=True)
+    dry_run = binder.bind(selection, dry_run=True)
     said = {notice.message for notice in refusals}
-    refusals += [notice for notice in rehearsal.refusals if notice.message not in said]
-    warnings += rehearsal.warnings
+    refusals += [notice for notice in dry_run.refusals if notice.message not in said]
+    warnings += dry_run.warnings
     warnings += checks.audio_beside_nvidia(inventory, {gpu.address: gpu.driver for gpu in inventory.gpus})
 
-    moving = {move.address for move in rehearsal.moves}
-    refused = {notice.address for notice in rehearsal.refusals}
+    moving = {move.address for move in dry_run.moves}
+    refused = {notice.address for notice in dry_run.refusals}
     for card in select(inventory, selection).cards if None not in refused else ():
         if not moving.isdisjoint(card.addresses) and refused.isdisjoint(card.addresses):
             passed.append(f"{card.address} can move to vfio.")

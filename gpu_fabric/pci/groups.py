@@ -10,6 +10,8 @@ __all__ = ["UsableGroup", "usable_groups"]
 
 
 class UsableGroup(NamedTuple):
+    """An IOMMU group that is viable for vfio, with its device nodes."""
+
     number: int
     functions: tuple[Function, ...]  # the members on vfio
     device: str  # "/dev/vfio/N", as the host names it

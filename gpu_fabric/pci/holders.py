@@ -30,6 +30,8 @@ _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
 class Holder(NamedTuple):
+    """A process that has a function open."""
+
     address: str
     pid: int | None  # None: the kernel says that the function is open, by no process that we can see
     command: str
@@ -57,12 +59,12 @@ class Holder(NamedTuple):
 def holders(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[Holder]:
     """Every process that holds one of `addresses`, by descriptor or mapping. A vfio group's holder holds all of it."""
     functions = [inventory.functions[address] for address in addresses if address in inventory.functions]
-    nodes = _Nodes(host, inventory, functions)
+    nodes = _DeviceNodes(host, inventory, functions)
     switches = {function.address for function in functions if function.kind is Kind.NVSWITCH and function.spoils_group}
     if not nodes.by_name and not switches:
         return []
 
-    held: dict[int, set[str]] = {}
+    open_by_pid: dict[int, set[str]] = {}
     anonymous = []
     proc = str(host.path("proc"))
     for pid in map(int, filter(str.isdecimal, host.names("proc"))):
@@ -75,10 +77,10 @@ def holders(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[
             elif name.startswith("/"):
                 found |= nodes.reached_by(name, link)
         if found:
-            held[pid] = found
+            open_by_pid[pid] = found
 
     # A vfio device descriptor does not say which device it is, but the kernel says which devices are open.
-    explained = set().union(*held.values())
+    explained = set().union(*open_by_pid.values())
     unexplained = {
         function.address
         for function in functions
@@ -88,11 +90,11 @@ def holders(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[
     }
     suspects = {pid for pid in anonymous if not _has_vfio_node(f"{proc}/{pid}")} if unexplained else set()
     for pid in suspects:
-        held.setdefault(pid, set()).update(unexplained)
+        open_by_pid.setdefault(pid, set()).update(unexplained)
 
     result = [] if suspects else [Holder(address, None, "", "vfio") for address in unexplained]
-    pods = _pod_names(host) if held else {}
-    for pid, found in held.items():
+    pods = _pod_names(host) if open_by_pid else {}
+    for pid, found in open_by_pid.items():
         command, uid = _command(host, pid), _pod_uid(host, pid)
         for address in found:
             through: Literal["vfio", "nvidia"] = "vfio" if inventory.functions[address].on_vfio else "nvidia"
@@ -108,7 +110,7 @@ def open_in_vm(host: Host, address: str) -> bool:
     )
 
 
-class _Nodes:
+class _DeviceNodes:
     """The device nodes that lead to some functions. Containers rename nodes, so a number counts before a name."""
 
     def __init__(self, host: Host, inventory: Inventory, functions: list[Function]) -> None:

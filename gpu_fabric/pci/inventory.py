@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpu_fabric.host import Host, HostError
-from gpu_fabric.pci.address import address_key
+from gpu_fabric.pci.address import FULL_ADDRESS, address_key
 
 __all__ = ["Card", "Function", "Inventory", "Kind", "is_vfio", "scan"]
 
@@ -20,7 +20,7 @@ DEVICES = "sys/bus/pci/devices"
 DRIVERS = "sys/bus/pci/drivers"
 
 _NVIDIA, _MELLANOX = "10de", "15b3"
-_SYSFS_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_SYSFS_ADDRESS = re.compile(FULL_ADDRESS)
 
 
 class Kind(StrEnum):
@@ -50,6 +50,8 @@ def is_vfio(driver: str | None) -> bool:
 
 
 class Function(NamedTuple):
+    """One PCI function, as sysfs shows it."""
+
     address: str
     id: str  # "10de:2330"
     class_code: str  # "030200"
@@ -68,7 +70,7 @@ class Function(NamedTuple):
 
     @property
     def is_primary(self) -> bool:
-        """Whether this is what a card is selected for, rather than one of its companions."""
+        """Whether this is a card's GPU or NVSwitch, and not another of its functions such as audio."""
         return self.kind in (Kind.GPU, Kind.NVSWITCH)
 
     @property
@@ -204,5 +206,8 @@ def _kind(host: Host, folder: str, vendor: str, class_code: str) -> Kind:
 
 @functools.lru_cache(maxsize=256)
 def _manages_switches(vpd: Path, boot_id: str | None) -> bool:
-    """Read once a boot, because VPD comes from the card's firmware four bytes at a time."""
+    """Whether a ConnectX function manages NVSwitches.
+
+    Cached for the boot, because VPD comes from the card's firmware four bytes at a time.
+    """
     return b"SW_MNG" in vpd.read_bytes()

@@ -1,24 +1,24 @@
-"""The sysfs writes that take one card from one set of drivers to another, and back if a step fails."""
+"""The sysfs writes that take one card from one set of drivers to another, and back if a write fails."""
 
 import contextlib
 import errno
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_fabric.host import BlockedError, Host
 from gpu_fabric.pci import checks
 from gpu_fabric.pci.groups import usable_groups
 from gpu_fabric.pci.holders import holders, open_in_vm
 from gpu_fabric.pci.inventory import DEVICES, DRIVERS, Inventory, Kind, is_vfio, scan
-from gpu_fabric.pci.journal import Binding, Transit
+from gpu_fabric.pci.journal import DriverState, Transit
 from gpu_fabric.pci.report import Notice, Reason
 
-_Targets = Mapping[str, Binding]
+_Targets = Mapping[str, DriverState]
 
 
 class Sysfs(NamedTuple):
-    """One function's driver and override, with a deadline on whatever waits for the device's lock."""
+    """The sysfs files that choose a function's driver, with a deadline on whatever waits for the device's lock."""
 
     host: Host
     markers: Path
@@ -27,8 +27,8 @@ class Sysfs(NamedTuple):
     def driver(self, address: str) -> str | None:
         return self.host.link(f"{DEVICES}/{address}/driver")
 
-    def binding(self, address: str) -> Binding:
-        """Raises BlockedError if the function is stuck in someone else's unbind."""
+    def driver_state(self, address: str) -> DriverState:
+        """The driver and override. Raises BlockedError if the function is stuck in someone else's unbind."""
         path, driver = f"{DEVICES}/{address}/driver_override", self.driver(address)
         text = None
         if driver:
@@ -36,7 +36,7 @@ class Sysfs(NamedTuple):
         else:  # A function stuck in unbind looks just like this, and before Linux 6.12 the read waits for it.
             with contextlib.suppress(FileNotFoundError):
                 text = self.host.read_in_child(path, marker=self.markers / address, timeout=min(self.timeout, 5))
-        return Binding(driver, None if text in ("", "(null)") else text)
+        return DriverState(driver, None if text in ("", "(null)") else text)
 
     def set_override(self, address: str, override: str | None) -> None:
         self.host.write(f"{DEVICES}/{address}/driver_override", f"{override or ''}\n")
@@ -46,58 +46,60 @@ class Sysfs(NamedTuple):
         self.host.write_in_child(path, address, marker=self.markers / address, timeout=self.timeout)
 
 
-class Outcome(NamedTuple):
-    reached: str | None  # "goal", "start", or None if the card is somewhere between
+class MoveResult(NamedTuple):
+    """Where a move left its functions."""
+
+    reached: Literal["goal", "start"] | None  # None: somewhere between
     refusals: list[Notice]
 
 
-class _StepError(Exception):
+class _MoveError(Exception):
     def __init__(self, address: str, reason: Reason, message: str) -> None:
         self.address, self.reason, self.message = address, reason, message
 
 
 class Mover:
-    """Moves the functions of one card, or of the cards that share an IOMMU group. GPUs come first in `transits`."""
+    """The move of one card, or of the cards that share an IOMMU group. GPUs come first in `transits`."""
 
     def __init__(self, sysfs: Sysfs, inventory: Inventory, transits: Mapping[str, Transit], now: _Targets) -> None:
         self._sysfs, self._inventory = sysfs, inventory
         self._start = {address: transit.start for address, transit in transits.items()}
         self._goal = {address: transit.goal for address, transit in transits.items()}
-        self._overrides = {address: binding.override for address, binding in now.items()}
+        self._overrides = {address: state.override for address, state in now.items()}
         self._stuck = {address for address in transits if inventory.functions[address].stuck}
 
-    def advance(self, *, for_vm: bool) -> Outcome:
+    def advance(self, *, for_vm: bool) -> MoveResult:
         """Reach the goal or else the start. With `for_vm`, the goal includes a usable IOMMU group."""
         try:
             self._drive(self._goal)
             if for_vm:
                 self._verify_groups()
-        except _StepError as error:
-            outcome = self.retreat()
+        except _MoveError as error:
+            result = self.retreat()
             if error.reason is not Reason.STUCK:
-                undone = " The card is as it was." if outcome.reached else ""
-                outcome.refusals.insert(0, Notice(error.address, error.reason, error.message + undone))
-            return outcome
-        return Outcome("goal", [])
+                undone = " The card is as it was." if result.reached else ""
+                result.refusals.insert(0, Notice(error.address, error.reason, error.message + undone))
+            return result
+        return MoveResult("goal", [])
 
-    def retreat(self) -> Outcome:
+    def retreat(self) -> MoveResult:
         """Go back to the start. Failing that, give every function some driver, and take none off one."""
         problem = None
         if not self._stuck:
             try:
                 self._require_free(self._start)
                 self._drive(self._start)
-            except _StepError as error:
+            except _MoveError as error:
                 problem = error
             else:
-                return Outcome("start", [])
+                return MoveResult("start", [])
         self._rescue()
         refusals = [checks.stuck(address) for address in sorted(self._stuck)]
         if problem and problem.reason is not Reason.STUCK:
             state = ", ".join(f"{address} on {self._sysfs.driver(address) or 'no driver'}" for address in self._start)
             message = f"{problem.message} That leaves {state}. The next run tries again."
             refusals.append(Notice(problem.address, Reason.UNDO_FAILED, message))
-        return Outcome(None, refusals)
+        return MoveResult(None, refusals)
 
     def _drive(self, targets: _Targets) -> None:
         moving = [address for address in targets if self._sysfs.driver(address) != targets[address].driver]
@@ -119,7 +121,7 @@ class Mover:
                 target, driver = targets[address], self._sysfs.driver(address)
                 if address in self._stuck or driver not in (None, target.driver):
                     continue
-                with contextlib.suppress(_StepError):
+                with contextlib.suppress(_MoveError):
                     if driver is None and target.driver:
                         if self._would_mix(address, targets):
                             continue
@@ -158,7 +160,7 @@ class Mover:
         if leaving:
             inventory = scan(self._sysfs.host)
             for notice in checks.in_use(inventory, holders(self._sysfs.host, inventory, leaving)):
-                raise _StepError(notice.address or leaving[0], notice.reason, notice.message)
+                raise _MoveError(notice.address or leaving[0], notice.reason, notice.message)
 
     def _override(self, address: str, override: str | None) -> None:
         if self._overrides[address] == override:
@@ -176,7 +178,7 @@ class Mover:
         # The last chance to see a VM that has just started: the write would ask it to unplug the device.
         for member in self._inventory.group_of(address) if is_vfio(driver) else ():
             if is_vfio(self._sysfs.driver(member.address)) and open_in_vm(self._sysfs.host, member.address):
-                raise _StepError(address, Reason.IN_USE, "A VM has just opened it. Stop that VM, or wait for it.")
+                raise _MoveError(address, Reason.IN_USE, "A VM has just opened it. Stop that VM, or wait for it.")
         self._ask(driver, "unbind", address, expected=None)
 
     def _bind(self, address: str, driver: str) -> None:
@@ -184,27 +186,27 @@ class Mover:
             self._ask(driver, "bind", address, expected=driver)
 
     def _ask(self, driver: str, verb: str, address: str, expected: str | None) -> None:
-        step = f"Binding it to {driver}" if expected else f"Unbinding it from {driver}"
+        action = f"Binding it to {driver}" if expected else f"Unbinding it from {driver}"
         try:
             self._sysfs.ask_driver(driver, verb, address)
         except BlockedError:
             self._stuck.add(address)
-            raise _StepError(address, Reason.STUCK, "") from None
+            raise _MoveError(address, Reason.STUCK, "") from None
         except OSError as error:
-            raise self._failed(address, step, error) from None
+            raise self._failed(address, action, error) from None
         # A module that loads just now takes the function through its override, which is where it was going.
         if (found := self._sysfs.driver(address)) not in (expected, expected or self._overrides[address]) or (
             found == driver and not expected
         ):
-            message = f"{step} left it on {found or 'no driver'}. Stop any other tool that binds devices here."
-            raise _StepError(address, Reason.MOVE_FAILED, message)
+            message = f"{action} left it on {found or 'no driver'}. Stop any other tool that binds devices here."
+            raise _MoveError(address, Reason.MOVE_FAILED, message)
 
     def _verify_groups(self) -> None:
         usable = {group.number for group in usable_groups(self._sysfs.host, self._inventory, self._goal)}
         for address in self._goal:
             if (group := self._inventory.functions[address].group) not in usable:
                 node = self._sysfs.host.path(f"dev/vfio/{group}")
-                raise _StepError(
+                raise _MoveError(
                     address,
                     Reason.MOVE_FAILED,
                     f"IOMMU group {group} did not become usable: {node} is missing, or a member has a host driver. "
@@ -212,10 +214,10 @@ class Mover:
                 )
 
     @staticmethod
-    def _failed(address: str, step: str, error: OSError) -> _StepError:
+    def _failed(address: str, action: str, error: OSError) -> _MoveError:
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             fix = "Run as root, with the host's /sys writable."
         else:
             fix = "The kernel log (dmesg) has the driver's reason."
         name = errno.errorcode.get(error.errno or 0, "error")
-        return _StepError(address, Reason.MOVE_FAILED, f"{step} failed: {error.strerror} ({name}). {fix}")
+        return _MoveError(address, Reason.MOVE_FAILED, f"{action} failed: {error.strerror} ({name}). {fix}")

@@ -1,9 +1,8 @@
-"""One run of the binder, from a plan to a report: check, journal, move, journal."""
+"""One run of the binder, from jobs to a report: check, journal, move, journal."""
 
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Iterable
 
 from gpu_fabric.host import BlockedError, HostError
@@ -11,30 +10,34 @@ from gpu_fabric.pci import checks, drivers
 from gpu_fabric.pci.address import address_key
 from gpu_fabric.pci.holders import Holder, holders
 from gpu_fabric.pci.inventory import DEVICES, Function, Inventory, is_vfio
+from gpu_fabric.pci.jobs import Job, JobBuilder, Purpose
 from gpu_fabric.pci.journal import (
-    Binding,
-    Entry,
+    DriverState,
     Journal,
+    JournalEntry,
     Transit,
     UnwritableJournalError,
     is_worth_keeping,
     unwritable,
 )
-from gpu_fabric.pci.mover import Mover, Outcome, Sysfs
+from gpu_fabric.pci.mover import Mover, MoveResult, Sysfs
 from gpu_fabric.pci.persistence import set_persistence
-from gpu_fabric.pci.plan import Job, Planner, Purpose
 from gpu_fabric.pci.report import Move, Notice, Reason, Report
 
 _RECOVERIES = (Purpose.FINISH, Purpose.UNDO)
 
 
 class Run:
-    def __init__(self, sysfs: Sysfs, inventory: Inventory, journal: Journal, planner: Planner, dry_run: bool) -> None:
+    """One run of the binder, made while it has the locks."""
+
+    def __init__(
+        self, sysfs: Sysfs, inventory: Inventory, journal: Journal, builder: JobBuilder, dry_run: bool
+    ) -> None:
         self._sysfs, self._host, self._inventory = sysfs, sysfs.host, inventory
-        self._journal, self._planner, self._dry_run = journal, planner, dry_run
-        self._refusals, self._warnings = list(planner.refusals), list(planner.warnings)
+        self._journal, self._builder, self._dry_run = journal, builder, dry_run
+        self._refusals, self._warnings = list(builder.refusals), list(builder.warnings)
         self._load_errors: dict[str, str | None] = {}
-        self._bindings: dict[str, Binding] = {}
+        self._states: dict[str, DriverState] = {}
 
     def execute(self) -> Report:
         jobs = self.prepare()
@@ -55,7 +58,7 @@ class Run:
 
     def prepare(self) -> list[Job]:
         """The jobs that pass every check, with their drivers loaded."""
-        planned = self._planner.jobs
+        planned = self._builder.jobs
         if not self._dry_run and any(job.moving for job in planned):
             self._require_write_access(planned)
             try:
@@ -69,21 +72,21 @@ class Run:
                 self._refusals += refusals
             else:
                 jobs.append(job)
-        for ways in self._planner.recoveries({address for job in jobs for address in job.drivers}):
+        for ways in self._builder.recoveries({address for job in jobs for address in job.drivers}):
             jobs += self._choose_recovery(ways)
         return jobs
 
     def apply(self, jobs: list[Job]) -> None:
         jobs = [job for job in jobs if self._record(job)]
         if any(job.purpose in (Purpose.BIND, Purpose.UNBIND) for job in jobs):
-            self._record_bystanders()
+            self._record_already_on_vfio()
         self._journal.save()
-        outcomes: list[tuple[Job, Outcome]] = []
+        results: list[tuple[Job, MoveResult]] = []
         crashes: list[BaseException] = []
 
         def move(job: Job) -> None:
             try:
-                outcomes.append((job, self._move(job)))
+                results.append((job, self._move(job)))
             except BaseException as error:
                 crashes.append(error)
 
@@ -95,8 +98,8 @@ class Run:
             _join_all(threads)
         if crashes:
             raise crashes[0]
-        for job, outcome in outcomes:
-            self._conclude(job, outcome)
+        for job, result in results:
+            self._conclude(job, result)
         try:
             self._journal.save()
         except UnwritableJournalError as error:
@@ -109,11 +112,11 @@ class Run:
             raise HostError(f"Cannot write {path}. Run as root, with the host's /sys writable.")
 
     def _obstacles(self, job: Job, found: list[Holder]) -> list[Notice]:
-        its = [holder for holder in found if holder.address in job.leaving]
-        others = [holder for holder in its if not (holder.is_persistence_daemon and holder.through == "nvidia")]
+        own = [holder for holder in found if holder.address in job.leaving]
+        others = [holder for holder in own if not (holder.is_persistence_daemon and holder.through == "nvidia")]
         if others:
             return list(checks.in_use(self._inventory, others))
-        job.persistent = list(dict.fromkeys(holder.address for holder in its))
+        job.persistent = list(dict.fromkeys(holder.address for holder in own))
         refusals: dict[str, Notice] = {}
         for function in job.moving:
             if name := job.drivers[function.address]:
@@ -163,7 +166,7 @@ class Run:
             except OSError as error:
                 raise unwritable(marker, error) from None
             try:
-                self._bindings[function.address] = self._sysfs.binding(function.address)
+                self._states[function.address] = self._sysfs.driver_state(function.address)
             except BlockedError:
                 self._refusals.append(checks.stuck(function.address))
                 return False
@@ -176,41 +179,43 @@ class Run:
             self._journal.entries[address] = self._journal.entries[address]._replace(persistence=True)
         return True
 
-    def _record_bystanders(self) -> None:
-        """Note the other GPUs that are on vfio already, or `restore --all` would take them for ours."""
+    def _record_already_on_vfio(self) -> None:
+        """Journal the other GPUs that are on vfio already, or `restore --all` would take them for ours."""
         for function in (*self._inventory.gpus, *self._inventory.nvswitches):
             if function.on_vfio and not function.stuck and function.address not in self._journal.entries:
                 with contextlib.suppress(BlockedError, OSError):
-                    self._journal.entries[function.address] = Entry(function.id, self._sysfs.binding(function.address))
+                    self._journal.entries[function.address] = JournalEntry(
+                        function.id, self._sysfs.driver_state(function.address)
+                    )
 
-    def _entry(self, job: Job, function: Function) -> Entry:
-        now, driver = self._bindings[function.address], job.drivers[function.address]
+    def _entry(self, job: Job, function: Function) -> JournalEntry:
+        now, driver = self._states[function.address], job.drivers[function.address]
         entry = self._journal.entries.get(function.address)
         interrupted = entry.transit if entry else None
         if job.purpose is Purpose.RESTORE:
             if entry is None or (is_vfio(entry.original.driver) and not is_vfio(driver)):
-                entry = Entry(function.id, Binding(driver, None))
+                entry = JournalEntry(function.id, DriverState(driver, None))
             exact = driver == entry.original.driver or entry.original.override != entry.original.driver
-            goal = Binding(driver, entry.original.override if exact else None)
+            goal = DriverState(driver, entry.original.override if exact else None)
         else:
-            if entry is None or not (entry.held or interrupted):
-                awaits = function.is_primary and now == Binding(None, None)
+            if entry is None or not (entry.managed or interrupted):
+                awaits = function.is_primary and now == DriverState(None, None)
                 awaits = awaits and not drivers.loaded_host_driver(self._host, function)
-                entry = Entry(function.id, now, awaits_driver=awaits)
-            entry = entry._replace(held=True)
-            goal = now if now.driver == driver and not interrupted else Binding(driver, driver)
+                entry = JournalEntry(function.id, now, awaits_driver=awaits)
+            entry = entry._replace(managed=True)
+            goal = now if now.driver == driver and not interrupted else DriverState(driver, driver)
         # After an interruption, the way back leads to where that move began, not to where it stopped.
         start = interrupted.start if interrupted else now
         return entry._replace(transit=Transit(start, goal, releases=job.purpose is Purpose.RESTORE))
 
-    def _move(self, job: Job) -> Outcome:
+    def _move(self, job: Job) -> MoveResult:
         transits = {a: transit for a in job.drivers if (transit := self._journal.entries[a].transit)}
-        now = {address: self._bindings[address] for address in transits if address in self._bindings}
+        now = {address: self._states[address] for address in transits if address in self._states}
         mover = Mover(self._sysfs, self._inventory, transits, now)
         if refusals := self._end_persistence(job):
-            outcome = mover.retreat()
-            outcome.refusals[:0] = refusals
-            return outcome
+            result = mover.retreat()
+            result.refusals[:0] = refusals
+            return result
         if job.purpose is Purpose.UNDO:
             return mover.retreat()
         return mover.advance(for_vm=job.purpose is Purpose.BIND and bool(job.moving))
@@ -221,27 +226,28 @@ class Run:
             if problem := set_persistence(self._host, address, False):
                 problems.append(problem)
                 self._journal.entries[address] = self._journal.entries[address]._replace(persistence=False)
-        give_up = time.monotonic() + (0 if problems else 2)
+        clock = self._host.clock
+        deadline = clock.monotonic() + (0 if problems else 2)
         while found := holders(self._host, self._inventory, job.persistent):
-            if time.monotonic() >= give_up:
+            if clock.monotonic() >= deadline:
                 notices = checks.in_use(self._inventory, found)
                 return [notice._replace(message=" ".join([notice.message, *problems])) for notice in notices]
-            time.sleep(0.2)
+            clock.sleep(0.2)
         return []
 
-    def _conclude(self, job: Job, outcome: Outcome) -> None:
-        self._refusals += outcome.refusals
-        if not outcome.reached:
+    def _conclude(self, job: Job, result: MoveResult) -> None:
+        self._refusals += result.refusals
+        if not result.reached:
             return
         for function in job.functions:
             address = function.address
             entry = self._journal.entries.pop(address)
             assert entry.transit
-            if outcome.reached == "goal":
-                held = entry.held and not entry.transit.releases
+            if result.reached == "goal":
+                managed = entry.managed and not entry.transit.releases
             else:
-                held = entry.held and (entry.transit.start != entry.original or is_vfio(entry.original.driver))
-            entry = entry._replace(held=held, transit=None)
+                managed = entry.managed and (entry.transit.start != entry.original or is_vfio(entry.original.driver))
+            entry = entry._replace(managed=managed, transit=None)
             if entry.persistence and self._sysfs.driver(address) == "nvidia":
                 entry = entry._replace(persistence=False)
                 if problem := set_persistence(self._host, address, True):
@@ -251,7 +257,7 @@ class Run:
 
 
 def _join_all(threads: list[threading.Thread]) -> None:
-    """Wait through Ctrl-C too: the lock must outlive every write, and each has a deadline."""
+    """Join the threads, putting off Ctrl-C: the lock must outlive every write, and each has a deadline."""
     interrupt = None
     for thread in threads:
         while thread.is_alive():

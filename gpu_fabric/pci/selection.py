@@ -38,6 +38,8 @@ class Selection(_SelectionFields):
 
 
 class Selected(NamedTuple):
+    """What a `Selection` matches on one host."""
+
     cards: tuple[Card, ...]
     companions: tuple[Function, ...]  # other vendors' functions, named by address, in a selected card's IOMMU group
     refusals: tuple[Notice, ...]
@@ -61,7 +63,7 @@ class Selected(NamedTuple):
 
 
 def select(inventory: Inventory, selection: Selection) -> Selected:
-    """Resolve a selection. What it names in vain is listed in `refusals`."""
+    """Resolve a selection. What it names and the host cannot give is listed in `refusals`."""
     ids, addresses = set(selection.ids), set(selection.addresses)
 
     def named(card: Card) -> bool:
@@ -77,7 +79,7 @@ def select(inventory: Inventory, selection: Selection) -> Selected:
     for address in selection.addresses:
         function = inventory.functions.get(address)
         if function is None:
-            message = f"There is no PCI function at {address}. {_on_offer(inventory)}"
+            message = f"There is no PCI function at {address}. {_choices(inventory)}"
             refusals.append(Notice(address, Reason.NO_SUCH_DEVICE, message))
         elif inventory.card_of(address):
             continue
@@ -85,15 +87,15 @@ def select(inventory: Inventory, selection: Selection) -> Selected:
             companions.append(function)
         else:
             what = "an SR-IOV virtual function" if function.kind is Kind.VF else "not part of an NVIDIA GPU or NVSwitch"
-            message = f"{address} ({function.id}) is {what}. {_on_offer(inventory)}"
+            message = f"{address} ({function.id}) is {what}. {_choices(inventory)}"
             refusals.append(Notice(address, Reason.NOT_A_GPU, message))
     if not cards and not refusals:
         problem = f"No card has the ID {' or '.join(selection.ids)}." if ids else "Nothing to select."
-        refusals.append(Notice(None, Reason.NO_MATCH, f"{problem} {_on_offer(inventory)}"))
+        refusals.append(Notice(None, Reason.NO_MATCH, f"{problem} {_choices(inventory)}"))
     return Selected(cards, tuple(companions), tuple(refusals))
 
 
-def _on_offer(inventory: Inventory) -> str:
+def _choices(inventory: Inventory) -> str:
     if not inventory.gpus:
         return "This host has no NVIDIA GPU: check that it is the right host, with `lspci -d 10de:`."
     listed = ", ".join(f"{gpu.address} ({gpu.id})" for gpu in inventory.gpus[:16])

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gpu_fabric.fabric import Board, Driver, FabricError, Partition, client
+from gpu_fabric.fabric import Board, Driver, FabricError, Partition
 from gpu_fabric.host import Host
+from tests.clock import SkippingClock
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,9 @@ class Fabric:
         self.board = self.open()
 
     def open(self, **options):
-        return Board(Driver(Host(self.root), "/"), lambda: MODULES, **options)
+        host = Host(self.root)
+        host.clock = SkippingClock()
+        return Board(Driver(host, "/"), lambda: MODULES, **options)
 
     def put(self, relative, text):
         (self.root / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -61,8 +64,7 @@ class Fabric:
 
 
 @pytest.fixture
-def fabric(tmp_path, library, monkeypatch):
-    monkeypatch.setattr(client, "_RETRY_DELAYS", (0, 0, 0))
+def fabric(tmp_path, library):
     return Fabric(tmp_path, library)
 
 

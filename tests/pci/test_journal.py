@@ -35,7 +35,7 @@ def test_what_is_written_is_version_1(machine):
     succeeds(binder.bind(Selection()))
     expected = json.loads(VERSION_1.replace("BOOT", host.boot_id()))
     expected["functions"][GPU]["transit"] = None
-    assert json.loads(host.read("var/lib/gpu-fabric/journal.json")) == expected
+    assert host.path("var/lib/gpu-fabric/journal.json").read_text() == json.dumps(expected) + "\n"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What each function should end on. Planning only reads."""
+"""The jobs of one run of the binder: which functions go to which drivers. Building them only reads."""
 
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
@@ -6,12 +6,14 @@ from enum import Enum, auto
 from gpu_fabric.host import Host
 from gpu_fabric.pci import checks, drivers
 from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
-from gpu_fabric.pci.journal import Entry
+from gpu_fabric.pci.journal import JournalEntry
 from gpu_fabric.pci.report import Notice, Reason
 from gpu_fabric.pci.selection import Selection, select
 
 
 class Purpose(Enum):
+    """Why a job moves its functions."""
+
     BIND = auto()
     RESTORE = auto()
     UNBIND = auto()
@@ -37,10 +39,10 @@ class Job:
         return [function.address for function in self.moving if function.driver]
 
 
-class Planner:
-    """Gathers the jobs of one run, with the refusals that need no look at processes or modules."""
+class JobBuilder:
+    """The jobs of one run as they are gathered, with the refusals that need no look at processes or modules."""
 
-    def __init__(self, host: Host, inventory: Inventory, entries: dict[str, Entry]) -> None:
+    def __init__(self, host: Host, inventory: Inventory, entries: dict[str, JournalEntry]) -> None:
         self._host, self._inventory = host, inventory
         self._entries = {address: entry for address, entry in entries.items() if address in inventory.functions}
         self.jobs: list[Job] = []
@@ -48,7 +50,7 @@ class Planner:
         self.warnings: list[Notice] = []
 
     def bind(self, selection: Selection) -> Collection[str]:
-        """Plan a selection's way to vfio, and return its addresses."""
+        """Add the jobs that put a selection on vfio, and return its addresses."""
         addresses = set(self._select(selection))
         framebuffers = None
         for unit in checks.units(self._inventory, addresses):
@@ -62,8 +64,8 @@ class Planner:
             if not refusals:
                 self.warnings += checks.bind_warnings(self._host, self._inventory, unit)
             entries = [self._entries.get(function.address) for function in unit]
-            settled = not job.moving and all(entry and entry.held and not entry.transit for entry in entries)
-            self._add(None if settled else job, unit, refusals)
+            already_bound = not job.moving and all(entry and entry.managed and not entry.transit for entry in entries)
+            self._add(None if already_bound else job, unit, refusals)
         return addresses
 
     def unbind(self, selection: Selection) -> None:
@@ -81,19 +83,19 @@ class Planner:
     def restore(self, selection: Selection, to_host: bool) -> None:
         selected = set(self._select(selection))
         if not selection.ids and not selection.addresses:
-            selected.update(address for address, entry in self._entries.items() if entry.held)
+            selected.update(address for address, entry in self._entries.items() if entry.managed)
         # Whatever was bound along with a card, for its group's sake, goes back with it.
         selected.update(
             other.address
             for other in checks.outsiders(self._inventory, [self._inventory.functions[a] for a in selected])
             if other.address in self._entries and not self._inventory.card_of(other.address)
         )
-        wanted: dict[str, str | None] = {}
+        targets: dict[str, str | None] = {}
         for address in filter(selected.__contains__, self._inventory.functions):
             function, entry = self._inventory.functions[address], self._entries.get(address)
             began_on_vfio = entry and function.is_primary and is_vfio(entry.original.driver)
             if entry and not (began_on_vfio and to_host):
-                wanted[address] = self._original_driver(function, entry)
+                targets[address] = self._original_driver(function, entry)
                 if began_on_vfio:
                     message = "It was on vfio before gpu-fabric first saw it, so it stays. --to-host overrules that."
                     self.warnings.append(Notice(address, Reason.BEGAN_ON_VFIO, message))
@@ -101,28 +103,28 @@ class Planner:
                 driver = drivers.loaded_host_driver(self._host, function) or drivers.host_drivers(function)[0]
                 # A driverless GPU on a host that has no driver for it is where it belongs.
                 if function.driver or drivers.loaded_name(self._host, driver) or self._is_installed(driver):
-                    wanted[address] = driver
-        self._give_back(wanted)
+                    targets[address] = driver
+        self._give_back(targets)
 
     def lend(self, selection: Selection) -> None:
         functions = map(self._inventory.functions.__getitem__, self._select(selection))
         self._give_back({function.address: "nvidia" for function in functions if function.is_primary})
 
     def release(self, keep: Collection[str]) -> None:
-        """Plan the way back for all that the journal holds, except `keep`. Loads no host driver."""
-        wanted: dict[str, str | None] = {}
+        """Add the jobs that give back every managed function except `keep`. Loads no host driver."""
+        targets: dict[str, str | None] = {}
         for address, entry in self._entries.items():
-            if address in keep or not (entry.held or entry.transit):
+            if address in keep or not (entry.managed or entry.transit):
                 continue
             function = self._inventory.functions[address]
-            wanted[address] = driver = self._original_driver(function, entry)
+            targets[address] = driver = self._original_driver(function, entry)
             if driver and not is_vfio(driver) and not drivers.loaded_name(self._host, driver):
                 # Unloading that driver would have left it so, and NVIDIA's loads only if it finds a free GPU.
-                wanted[address] = drivers.loaded_host_driver(self._host, function)
-                instead = f"goes to {wanted[address]}" if wanted[address] else "is left free for the next driver"
+                targets[address] = drivers.loaded_host_driver(self._host, function)
+                instead = f"goes to {targets[address]}" if targets[address] else "is left free for the next driver"
                 message = f"Its former driver, {driver}, is no longer loaded, so it {instead}."
                 self.warnings.append(Notice(address, Reason.HOST_DRIVER_MISSING, message))
-        self._give_back(wanted)
+        self._give_back(targets)
 
     def recoveries(self, covered: Collection[str]) -> Iterator[list[Job]]:
         """For each interrupted move outside `covered`, the ways to end it, best first."""
@@ -135,11 +137,11 @@ class Planner:
             else:
                 yield [undo, finish] if finish.moving else [finish]
 
-    def _give_back(self, wanted: dict[str, str | None]) -> None:
-        for unit in checks.units(self._inventory, wanted):
-            job = Job(Purpose.RESTORE, unit, {function.address: wanted[function.address] for function in unit})
+    def _give_back(self, targets: dict[str, str | None]) -> None:
+        for unit in checks.units(self._inventory, targets):
+            job = Job(Purpose.RESTORE, unit, {function.address: targets[function.address] for function in unit})
             refusals = []
-            if any(function.on_vfio and not is_vfio(wanted[function.address]) for function in unit):
+            if any(function.on_vfio and not is_vfio(targets[function.address]) for function in unit):
                 recorded = unit[0].address in self._entries
                 cards = {self._inventory.card_of(function.address) for function in unit}
                 refusals = [
@@ -148,7 +150,7 @@ class Planner:
                     if other.is_primary
                     and other.on_vfio
                     and self._inventory.card_of(other.address) not in cards
-                    and (not recorded or (other.address in self._entries and self._entries[other.address].held))
+                    and (not recorded or (other.address in self._entries and self._entries[other.address].managed))
                 ]
             self._add(job, unit, refusals)
 
@@ -183,5 +185,5 @@ class Planner:
     def _is_installed(self, driver: str) -> bool:
         return drivers.why_not_loadable(self._host, driver) is None
 
-    def _original_driver(self, function: Function, entry: Entry) -> str | None:
+    def _original_driver(self, function: Function, entry: JournalEntry) -> str | None:
         return drivers.loaded_host_driver(self._host, function) if entry.awaits_driver else entry.original.driver
