@@ -13,7 +13,7 @@ def render() -> Schema:
     definitions: Schema = {"Secret": {"type": "object", "description": "Encrypted by Pulumi.", **_SECRET}}
     keys = keys_of(ClusterSpec)
     definitions["Cluster"] = _mapping(keys, "Cluster", definitions)
-    # Other projects' keys, such as kubernetes:context, are theirs to judge. So is a key that an environment supplies.
+    # Other projects' keys, such as kubernetes:context, are theirs to check. So is a key that an environment supplies.
     config = _mapping(keys, "Cluster", definitions, f"{PACKAGE}:")
     config["patternProperties"][f"^(?!{PACKAGE}:)[^:]+:"] = {}
     del config["allOf"]

@@ -5,23 +5,20 @@ import functools
 import inspect
 import itertools
 import textwrap
-import types
-import typing
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_args
 
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
 import pulumi_gpu_fabric as components
 from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.base.marks import Marks, marks_of
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.base.openapi import structural_schema
 from gpu_fabric.spec.guest.pool import PoolOutput
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
-from pulumi_gpu_fabric._inputs import decides_what_exists
 
 Schema = dict[str, Any]
 
@@ -36,7 +33,7 @@ MODEL_BY_COMPONENT: dict[type, type[Model]] = {
 
 @dataclass(frozen=True)
 class Key:
-    """`schema` holds its type and limits. `model` is that of its value, or of its items, if it has one."""
+    """One key of a model. `schema` holds its type and limits."""
 
     path: tuple[str, ...]
     python_name: str
@@ -44,7 +41,7 @@ class Key:
     required: bool
     default: object
     schema: Schema
-    model: type[Model] | None
+    marks: Marks
 
     @property
     def name(self) -> str:
@@ -52,7 +49,11 @@ class Key:
 
     @property
     def plain(self) -> bool:
-        return decides_what_exists(self.path)
+        return self.marks.plain
+
+    @property
+    def model(self) -> type[Model] | None:
+        return self.marks.model
 
     @property
     def opaque(self) -> bool:
@@ -70,12 +71,12 @@ def keys_of(model: type[Model], path: tuple[str, ...] = ()) -> list[Key]:
     schemas = structural_schema(model, rules=False)["properties"]
     keys = []
     for name, field in model.model_fields.items():
-        nested = next(_models_in(field.annotation), None)
-        default = None if field.is_required() or nested else field.get_default(call_default_factory=True)
+        marks = marks_of(model)[name]
+        default = None if field.is_required() or marks.model else field.get_default(call_default_factory=True)
         key = to_camel(name)
         about = one_line(field.description)
         keys.append(
-            Key((*path, key), name, about, field.is_required(), to_jsonable_python(default), schemas[key], nested)
+            Key((*path, key), name, about, field.is_required(), to_jsonable_python(default), schemas[key], marks)
         )
     return sorted(keys, key=lambda each: not each.required)
 
@@ -103,11 +104,3 @@ def outputs_of(component: type) -> dict[str, tuple[Any, str]]:
 
 def one_line(text: str | None) -> str:
     return " ".join((text or "").split())
-
-
-def _models_in(annotation: object) -> Iterator[type[Model]]:
-    if get_origin(annotation) in (Annotated, tuple, types.UnionType, typing.Union):
-        for part in get_args(annotation):
-            yield from _models_in(part)
-    elif inspect.isclass(annotation) and not get_origin(annotation) and issubclass(annotation, Model):
-        yield annotation

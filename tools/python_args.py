@@ -6,9 +6,11 @@ import typing
 from typing import Annotated, Literal, get_args, get_origin
 
 from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.base.marks import marks_of
 from gpu_fabric.spec.base.model import Model
+from gpu_fabric.spec.guest.pool import PoolOutput
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
-from pulumi_gpu_fabric._inputs import decides_what_exists
 from tools.keys import one_line, type_name
 
 _ROOTS: dict[type[Model], str] = {
@@ -16,11 +18,13 @@ _ROOTS: dict[type[Model], str] = {
     StandalonePool: "GpuPoolArgs",
     StandalonePolicy: "FabricManagerPolicyArgs",
     StandaloneDraDriver: "DraDriverArgs",
+    VirtualMachineSpec: "GpuVirtualMachineArgs",
+    KataPodSpec: "KataPodArgs",
 }
 _HEADER = '''"""The components' arguments. Generated from gpu_fabric.spec by `make generated`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 from pulumi import Input
 '''
@@ -33,7 +37,7 @@ def render() -> str:
         name = _ROOTS.get(model) or f"{type_name(model)}Args"
         lines = [f"class {name}(TypedDict, total=False):", _docstring(model.__doc__), ""]
         for key, field in model.model_fields.items():
-            plain = decides_what_exists((*path, key))
+            plain = marks_of(model)[key].plain
             text = type_for(field.annotation, (*path, key), plain)
             text = text if plain else f"Input[{text}]"
             # At the top level a required key may come either in `args` or as a keyword.
@@ -54,6 +58,8 @@ def render() -> str:
             item = type_for(parts[1 if origin is dict else 0], path, plain)
             item = item if plain else f"Input[{item}]"
             return f"Mapping[str, {item}]" if origin is dict else f"Sequence[{item}]"
+        if annotation is PoolOutput:  # passed on whole
+            return "Mapping[str, Any]"
         if isinstance(annotation, type) and issubclass(annotation, Model):
             return class_for(annotation, path)
         return "None" if annotation is type(None) else typing.cast(type, annotation).__name__

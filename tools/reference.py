@@ -9,8 +9,9 @@ import click
 
 from gpu_fabric.cli.commands import root
 from gpu_fabric.spec import files
+from gpu_fabric.spec.base.marks import OnChange
 from gpu_fabric.spec.guest.pool import PoolOutput
-from gpu_fabric.spec.guest.vm import KataPodSpec
+from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from tools import children
 from tools.keys import MODEL_BY_COMPONENT, Key, Schema, keys_of, one_line, outputs_of
 
@@ -27,6 +28,18 @@ _INTRODUCTION = f"""\
 Components, cluster files and stack files take the same keys, in camelCase or snake_case. An unknown or repeated key is
 an error, and null means unset. A key with "no" under Output decides which resources exist, so it must be a plain value.
 Any other may be a `pulumi.Output` or a secret.
+
+Change says what a new value [costs each node](day-2.md#changing-a-pool) of the pool:
+
+- `none`: nothing happens there.
+- `live`: it takes effect while workloads run.
+- `drain`: it waits until the node is idle.
+- `release`: it waits likewise, and then the node is undone and set up again.
+
+A default that is spelt out, or a key of a section that is not in effect, drains nothing. A change costs more than its
+key says when something else follows from it. Another binder or driver DaemonSet releases the node. Another publisher,
+resource name or DRA driver root drains it. That concerns `name`, `workload`, both `enabled` keys, and the `os` and
+`variant` of `nodeImage`.
 
 A cluster file holds the keys of GpuPassthroughCluster as YAML or JSON. It may be {files.MAX_BYTES // 1024} KiB long,
 {files.MAX_DEPTH} levels deep, and hold {files.MAX_VALUES:,} values with its aliases expanded.
@@ -75,7 +88,7 @@ def _keys() -> Iterator[str]:
     described: dict[tuple[str, str], str] = {}
     formats: dict[str, dict[str, None]] = {}
 
-    def section(title: str, about: str | None, keys: list[Key]) -> Iterator[str]:
+    def section(title: str, about: str | None, keys: list[Key], of_nodes: bool) -> Iterator[str]:
         yield from (f"### {title}", _escaped(one_line(about)))
         elsewhere: dict[str, list[str]] = {}
         own = []
@@ -86,16 +99,18 @@ def _keys() -> Iterator[str]:
             if pattern := _innermost(key.schema).get("pattern"):
                 formats.setdefault(pattern, {})[".".join(key.path)] = None
         if own:
-            yield _table(("Key", "Type", "Default", "Limit", "Output", "Meaning"), map(_key_row, own))
+            headings = ("Key", "Type", "Default", "Limit", "Output", *(["Change"] if of_nodes else []), "Meaning")
+            yield _table(headings, (_key_row(key, of_nodes) for key in own))
         if elsewhere:
             yield "\n".join(f"- As in {_link(first)}: {_code(names)}." for first, names in elsewhere.items())
         for key in own:
             if key.model and key.children:
-                yield from section(".".join(key.path), key.model.__doc__, key.children)
+                yield from section(".".join(key.path), key.model.__doc__, key.children, of_nodes)
 
     for component, model in MODEL_BY_COMPONENT.items():
-        yield from section(component.__name__, component.__doc__, keys_of(model))
-    yield from section("kata_pod", "A Python function that gives the `spec` of a Kata pod.", keys_of(KataPodSpec))
+        yield from section(component.__name__, component.__doc__, keys_of(model), model is not VirtualMachineSpec)
+    about = "A Python function that gives the `spec` of a Kata pod."
+    yield from section("kata_pod", about, keys_of(KataPodSpec), of_nodes=False)
     yield from ("## Text formats", "The pattern of a list or map is that of its values.")
     yield _table(("Keys", "Pattern"), ((_code(keys), f"`{pattern}`") for pattern, keys in formats.items()))
 
@@ -104,10 +119,12 @@ def _innermost(schema: Schema) -> Schema:
     return schema.get("items") or schema.get("additionalProperties") or schema
 
 
-def _key_row(key: Key) -> tuple[str, ...]:
+def _key_row(key: Key, with_cost: bool) -> tuple[str, ...]:
     default = "required" if key.required else "" if key.default in (None, [], {}) else _code([key.default])
     output = "no" if key.plain else "yes"
-    return f"`{key.name}`", _type(key, key.schema), default, _limit(key.schema), output, key.description
+    on_change = key.marks.on_change
+    cost = ["" if on_change is OnChange.BY_KEY else on_change.value] if with_cost else []
+    return f"`{key.name}`", _type(key, key.schema), default, _limit(key.schema), output, *cost, key.description
 
 
 def _type(key: Key, schema: Schema) -> str:

@@ -1,7 +1,5 @@
 """What the components share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pulumi
@@ -10,27 +8,8 @@ from gpu_fabric import node_image
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.spec import PoolSpec, SpecError
-from gpu_fabric.spec.standalone import StandalonePool
-from pulumi_gpu_fabric._inputs import Arguments
 
 PACKAGE = "gpu-fabric"
-
-
-@dataclass(frozen=True)
-class WithinCluster:
-    """Passed in place of `args` to a pool that its cluster declares."""
-
-    arguments: Arguments[StandalonePool]
-    after: Sequence[pulumi.Resource]
-    agent_revision: pulumi.Input[str]
-
-
-@dataclass(frozen=True)
-class WithinPool:
-    """Passed in place of `args` to a FabricManagerPolicy or DraDriver that its pool declares."""
-
-    arguments: Arguments[StandalonePool]
-    after: pulumi.Input[Sequence[pulumi.Resource]]
 
 
 class Component(pulumi.ComponentResource):

@@ -1,6 +1,7 @@
-"""A component's arguments, of which any that does not decide what exists may be an Output."""
+"""A component's arguments. The marks on the models' fields say which may be Outputs."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -8,37 +9,13 @@ import pulumi
 
 from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec import Problem, SpecError
+from gpu_fabric.spec.base.marks import OUTPUT, PLACEHOLDER, MaybeOutput, marks_at, must_be_plain
 from gpu_fabric.spec.base.model import Model, fold
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")
 
-PENDING = "pending-output"
-
-# By folded key, under its parent's folded key where the key alone is ambiguous.
-_DECIDING = {
-    *("pools", "name", "workload", "fabricmanager", "driver", "source", "dra", "standarddeviceclasses", "wait"),
-    *("deviceplugin", "deviceplugin.enabled", "nodeimage", "nodeimage.os", "variant", "timeoutseconds"),
-    *("monitoring", "alerts", "dashboard"),
-}
-# What stands in for an Output until it is known. Any other key is left out meanwhile.
-_STAND_INS: dict[str, object] = {
-    "image": PENDING,
-    "namespace": PENDING,
-    "pool": PENDING,
-    "nodeselector": {PENDING: "true"},
-    "monitoring.labels": {PENDING: "true"},
-    "driver.version": "999.99.99",
-    "driver.os": "pending0",
-}
-_FREE_FORM = {"nodeselector", "labels", "extraconfig"}
-_NO_RULE_READS = {"image", "imagepullsecrets", "imagepullpolicy", "namespace", "maxunavailable", "maxfailed", "paused"}
-
-
-def decides_what_exists(path: KeyPath) -> bool:
-    """Whether the value at `path` must be plain."""
-    keys = [fold(part) for part in path if isinstance(part, str)]
-    return not _FREE_FORM.intersection(keys) and not _DECIDING.isdisjoint(_spellings(keys))
+_OTHER_PLACEHOLDER = "other-output"
 
 
 def merge(args: object, keywords: Mapping[str, object], source: str) -> dict[str, Any]:
@@ -53,7 +30,10 @@ def merge(args: object, keywords: Mapping[str, object], source: str) -> dict[str
 
 
 class Arguments(Generic[M]):
-    """`outline` is the model with stand-ins for the Outputs: it is checked at once, and says what exists."""
+    """A component's arguments.
+
+    `provisional` is the model with placeholders for the Outputs. It is checked at once, and says what exists.
+    """
 
     def __init__(self, model: type[M], raw: Mapping[str, Any], source: str) -> None:
         self.raw = raw
@@ -61,10 +41,10 @@ class Arguments(Generic[M]):
         self._source = source
         self._outputs = dict(_outputs_in(raw, ()))
         fix = "decides which resources exist, so it cannot be an Output; give a plain value"
-        misplaced = [path for path in self._outputs if decides_what_exists(path)]
+        misplaced = [path for path in self._outputs if must_be_plain(model, path)]
         problems = [Problem(path, fix) for path in misplaced]
         try:
-            self.outline = model.parse(self._filled({}), provisional=self._rules_read(self._outputs))
+            self.provisional = model.parse(self._filled({}), provisional=self._rules_read(self._outputs))
         except SpecError as error:
             problems += [each for each in error.problems if not any(_within(each.path, path) for path in misplaced)]
         if problems:
@@ -74,13 +54,20 @@ class Arguments(Generic[M]):
     def has_outputs(self) -> bool:
         return bool(self._outputs)
 
+    @functools.cached_property
+    def alternative(self) -> M:
+        """`provisional` with other placeholders. What differs between objects made from the two came from an Output."""
+        return self._model.parse(self._filled({}, _OTHER_PLACEHOLDER), provisional=True)
+
     def derive(self, function: Callable[[M], T], *, only: Iterable[str] | None = None) -> "T | pulumi.Output[T]":
-        """`function` of the real arguments: a plain value if they are plain. With `only`, it reads just those keys,
-        and the result is neither unknown nor secret on account of any other."""
+        """The result of `function` on the real arguments: a plain value if they are plain.
+
+        With `only`, it reads just those keys, and the result is neither unknown nor secret on account of any other.
+        """
         keys = None if only is None else set(map(fold, only))
         outputs = {path: each for path, each in self._outputs.items() if keys is None or fold(path[0]) in keys}
         if not outputs:
-            return function(self.outline)
+            return function(self.provisional)
 
         def resolve(values: list[Any]) -> T:
             provisional = self._rules_read(self._outputs.keys() - outputs.keys())
@@ -105,27 +92,35 @@ class Arguments(Generic[M]):
 
         self.derive(log, only=None if pending else ())
 
-    @staticmethod
-    def _rules_read(paths: Iterable[KeyPath]) -> bool:
-        return any(fold(path[0]) not in _NO_RULE_READS and fold(path[-1]) not in _NO_RULE_READS for path in paths)
+    def _rules_read(self, paths: Iterable[KeyPath]) -> bool:
+        return any(self._mark(path)[0].read_by_rules for path in paths)
 
-    def _filled(self, values: Mapping[KeyPath, object]) -> Any:
+    def _mark(self, path: KeyPath) -> tuple[MaybeOutput, KeyPath]:
+        """The mark of the field that holds an Output, and the Output's path inside that field."""
+        marks, inside = marks_at(self._model, path) or (None, ())
+        return (marks and marks.output) or OUTPUT, inside
+
+    def _filled(self, values: Mapping[KeyPath, object], word: str = PLACEHOLDER) -> Any:
+        """The arguments with `values` for the Outputs that are known, and placeholders for the others."""
+
         def fill(value: object, path: KeyPath) -> object:
             if path in values:
                 return copy.deepcopy(values[path])
             if path in self._outputs:
-                keys = [fold(part) for part in path if isinstance(part, str)]
-                if len(keys) > 1 and keys[-2] in _FREE_FORM:
-                    return PENDING
-                return next((_STAND_INS[key] for key in _spellings(keys) if key in _STAND_INS), None)
+                mark, inside = self._mark(path)
+                return _reworded(mark.entry_placeholder if inside else mark.placeholder, word)
             if isinstance(value, Mapping):
-                return {key: fill(item, (*path, key)) for key, item in value.items()}
+                return {key: fill(item, (*path, key)) for key, item in value.items() if not left_out((*path, key))}
             if isinstance(value, list | tuple):
-                kept = [
-                    (i, item) for i, item in enumerate(value) if (*path, i) in values or (*path, i) not in self._outputs
-                ]
-                return [fill(item, (*path, index)) for index, item in kept] if kept or not value else None
+                kept = [fill(item, (*path, index)) for index, item in enumerate(value) if not left_out((*path, index))]
+                return kept if kept or not value else None
             return value
+
+        def left_out(path: KeyPath) -> bool:
+            if path in values or path not in self._outputs:
+                return False
+            mark, inside = self._mark(path)
+            return bool(inside) and mark.entry_placeholder is None
 
         return fill(self.raw, ())
 
@@ -135,8 +130,11 @@ def apply(value: "T | pulumi.Output[T]", function: Callable[[T], Any]) -> Any:
     return value.apply(function) if isinstance(value, pulumi.Output) else function(value)
 
 
-def _spellings(keys: list[str]) -> tuple[str, str]:
-    return ".".join(keys[-2:]), keys[-1]
+def _reworded(placeholder: object, word: str) -> object:
+    """A copy of a placeholder, with `word` for `PLACEHOLDER`."""
+    if isinstance(placeholder, dict):
+        return {_reworded(key, word): _reworded(value, word) for key, value in placeholder.items()}
+    return word if placeholder == PLACEHOLDER else placeholder
 
 
 def _within(path: KeyPath, prefix: KeyPath) -> bool:

@@ -2,17 +2,18 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pulumi
 
 from gpu_fabric.api.gpu_pool import SETTLED
+from gpu_fabric.formats.plain_data import value_at
 from gpu_fabric.manifests.cluster import stage
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec import names
-from gpu_fabric.spec.cluster import Placement
-from pulumi_gpu_fabric._inputs import PENDING
+from gpu_fabric.spec.cluster import DeploymentOptions
+from pulumi_gpu_fabric._inputs import Arguments, M
 
 Objects = Mapping[str, Object]
 
@@ -38,7 +39,7 @@ def _provider_version() -> str:
 
 
 def provider_of(resource: pulumi.Resource) -> pulumi.ProviderResource | None:
-    """None for the default provider."""
+    """A resource's Kubernetes provider, or None for the default one."""
     return resource.get_provider("kubernetes:core/v1:Node")
 
 
@@ -47,41 +48,50 @@ def only_renders(component: pulumi.Resource) -> bool:
     return provider_of(component) is None and bool(pulumi.Config("kubernetes").get("renderYamlToDirectory"))
 
 
-def settle(outline: Objects, real: "Objects | pulumi.Output[Objects]") -> dict[str, Object]:
-    """`real` in the shape of `outline`. Names and labels stay plain unless an Output went into them."""
-    if not isinstance(real, pulumi.Output):
-        return dict(real)
+def render(
+    arguments: Arguments[M], function: Callable[[M], Objects], *, only: Iterable[str] | None = None
+) -> dict[str, Object]:
+    """The objects that `function` makes of the real arguments. `only` is as in `Arguments.derive`."""
+    real = arguments.derive(function, only=only)
+    if isinstance(real, pulumi.Output):
+        return with_outputs(function(arguments.provisional), function(arguments.alternative), real)
+    return dict(real)
+
+
+def with_outputs(provisional: Objects, alternative: Objects, real: pulumi.Output[Objects]) -> dict[str, Object]:
+    """The `provisional` objects, with their contents taken from `real` once that is known.
+
+    An unknown name is previewed as a replacement, so metadata stays plain where `alternative` has the same.
+    """
 
     def checked(objects: Objects) -> Objects:
-        if objects.keys() != outline.keys():
-            differing = ", ".join(sorted(objects.keys() ^ outline.keys()))
+        if objects.keys() != provisional.keys():
+            differing = ", ".join(sorted(objects.keys() ^ provisional.keys()))
             raise pulumi.RunError(f"an Output decided whether these exist: {differing}; give that value plain")
         return objects
 
-    def later(role: str, *path: str) -> pulumi.Output[Any]:
-        return resolved.apply(lambda objects: functools.reduce(dict.__getitem__, path, objects[role]))
+    def later(*path: str) -> pulumi.Output[Any]:
+        return resolved.apply(lambda objects: value_at(objects, *path))
 
     resolved = real.apply(checked)
-    settled = {}
-    for role, obj in outline.items():
-        metadata = {
-            key: later(role, "metadata", key) if PENDING in str(value) and key != "annotations" else value
-            for key, value in obj["metadata"].items()
-        }
-        if "annotations" in metadata:
-            metadata["annotations"] = {
-                key: later(role, "metadata", "annotations", key) for key in metadata["annotations"]
-            }
+    result = {}
+    for role, obj in provisional.items():
+        metadata: Object = {}
+        for key, value in obj["metadata"].items():
+            if key == "annotations":
+                metadata[key] = {name: later(role, "metadata", key, name) for name in value}
+            else:
+                metadata[key] = value if value == alternative[role]["metadata"][key] else later(role, "metadata", key)
         fields = {key: later(role, key) for key in obj if key not in ("apiVersion", "kind", "metadata")}
-        settled[role] = obj | fields | {"metadata": metadata}
-    return settled
+        result[role] = obj | fields | {"metadata": metadata}
+    return result
 
 
 def create(
     parent: pulumi.Resource,
     prefix: str,
     objects: Objects,
-    placement: Placement,
+    options: DeploymentOptions,
     *,
     after: pulumi.Input[Sequence[pulumi.Resource]] = (),
     awaited: bool = False,
@@ -89,13 +99,13 @@ def create(
 ) -> dict[str, KubeObject]:
     """Children named `<prefix>-<role>`, each depending on `after` and on those of earlier stages.
 
-    With `awaited`, Pulumi waits for the object of our own kinds to settle. With `secret`, its status is secret.
+    With `awaited`, Pulumi waits for the object of our own kinds to stop changing. With `secret`, its status is secret.
     """
-    timeout = f"{placement.timeout_seconds}s"
+    timeout = f"{options.timeout_seconds}s"
     created: dict[str, KubeObject] = {}
     for role, obj in sorted(objects.items(), key=lambda item: stage(item[1])):
         ours = obj["apiVersion"] == names.API_VERSION
-        annotations = obj["metadata"].get("annotations", {}) | _pulumi_annotations(obj, placement, awaited)
+        annotations = obj["metadata"].get("annotations", {}) | _pulumi_annotations(obj, options, awaited)
         metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
         opts = pulumi.ResourceOptions(
             parent=parent,
@@ -129,8 +139,8 @@ def read(parent: pulumi.Resource, name: str, kind: str, id_: pulumi.Input[str], 
     return KubeObject(name, names.API_VERSION, kind, dict.fromkeys(("metadata", "spec", "status")), opts)
 
 
-def _pulumi_annotations(obj: Object, placement: Placement, awaited: bool) -> dict[str, str]:
-    waits = placement.wait == "ready"
+def _pulumi_annotations(obj: Object, options: DeploymentOptions, awaited: bool) -> dict[str, str]:
+    waits = options.wait == "ready"
     annotations = {}
     if obj["kind"] == "DaemonSet" or (obj["kind"] == "Deployment" and not waits):
         annotations["skipAwait"] = "true"  # one dead node would block a DaemonSet for good

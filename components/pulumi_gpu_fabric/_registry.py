@@ -9,18 +9,18 @@ from pulumi_gpu_fabric._objects import KubeObject, provider_of
 
 
 @dataclass(frozen=True)
-class _Held:
+class _Declared:
     """An object whose deletion waits for whatever uses it. The installation has no `pool`."""
 
     resource: KubeObject
     pool: pulumi.Input[str] | None
-    companion: bool
+    attachment: bool
 
 
 @dataclass
 class _Program:
     titles: dict[tuple[object, str, str], str] = field(default_factory=dict)
-    held: list[_Held] = field(default_factory=list)
+    declared: list[_Declared] = field(default_factory=list)
 
 
 _by_stack: weakref.WeakKeyDictionary[pulumi.Resource, _Program] = weakref.WeakKeyDictionary()
@@ -43,9 +43,9 @@ def declared_twice(kind: str, pool: str, first: str, second: str) -> pulumi.RunE
     return pulumi.RunError(f"the {kind} of pool {pool} is declared twice, by {first} and by {second}; keep one")
 
 
-def record(resource: KubeObject, pool: pulumi.Input[str] | None = None, *, companion: bool = False) -> None:
-    """Make an installation, a pool or a companion on its own known to `prerequisites`."""
-    _program().held.append(_Held(resource, pool, companion))
+def record(resource: KubeObject, pool: pulumi.Input[str] | None = None, *, attachment: bool = False) -> None:
+    """Make an installation, a pool or a standalone FabricManagerPolicy or DraDriver known to `prerequisites`."""
+    _program().declared.append(_Declared(resource, pool, attachment))
 
 
 def prerequisites(
@@ -53,16 +53,16 @@ def prerequisites(
     *,
     namespace: pulumi.Input[str] | None = None,
     pool: pulumi.Input[str] | None = None,
-    later_companions: bool = False,
+    later_attachments: bool = False,
 ) -> pulumi.Output[list[KubeObject]]:
     """What this program declares of the cluster's installation and, with `pool`, of that pool.
 
     Outputs alone cannot order these: a pool may be named in plain text, and the cluster's `namespace` must be known
     before the installation, whose pull Secret needs it. The answer is made once the program's body has run, so the
-    order of declarations does not matter. Only companions go in the order given, or two would wait for each other.
+    order of declarations does not matter. Only attachments go in the order given, or two would wait for each other.
     """
-    held = _program().held
-    earlier = len(held)
+    declared = _program().declared
+    earlier = len(declared)
 
     async def find() -> list[KubeObject]:
         # The cluster is that of the component's provider, or of an object that its arguments came from.
@@ -72,9 +72,9 @@ def prerequisites(
         name = await _value(pool)
         return [
             each.resource
-            for index, each in enumerate(held)
+            for index, each in enumerate(declared)
             if provider_of(each.resource) in providers
-            and (not each.companion or later_companions or index < earlier)
+            and (not each.attachment or later_attachments or index < earlier)
             and (each.pool is None or (name is not None and await _value(each.pool) == name))
         ]
 

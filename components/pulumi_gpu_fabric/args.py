@@ -1,7 +1,7 @@
 """The components' arguments. Generated from gpu_fabric.spec by `make generated`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 from pulumi import Input
 
@@ -17,10 +17,13 @@ __all__ = [
     "FailureModesArgs",
     "GpuPassthroughClusterArgs",
     "GpuPoolArgs",
+    "GpuVirtualMachineArgs",
+    "KataPodArgs",
     "KubeVirtArgs",
     "MonitoringArgs",
     "NodeImageArgs",
     "PoolArgs",
+    "TolerationArgs",
 ]
 
 
@@ -219,7 +222,7 @@ class GpuPassthroughClusterArgs(TypedDict, total=False):
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
     wait: Literal["ready", "accepted"]
-    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
     """How long `pulumi up` and `pulumi destroy` wait for each object."""
     image: Input[str]
@@ -266,7 +269,7 @@ class GpuPoolArgs(TypedDict, total=False):
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
     wait: Literal["ready", "accepted"]
-    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
     """How long `pulumi up` and `pulumi destroy` wait for each object."""
 
@@ -297,7 +300,7 @@ class FabricManagerPolicyArgs(TypedDict, total=False):
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
     wait: Literal["ready", "accepted"]
-    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
     """How long `pulumi up` and `pulumi destroy` wait for each object."""
     pool: Input[str]
@@ -328,8 +331,95 @@ class DraDriverArgs(TypedDict, total=False):
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
     wait: Literal["ready", "accepted"]
-    """Whether `pulumi up` waits for the nodes and judges them, or returns once the API server has the objects."""
+    """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
     """How long `pulumi up` and `pulumi destroy` wait for each object."""
     pool: Input[str]
     """The name of a pool that exists and does not declare this inline."""
+
+
+class TolerationArgs(TypedDict, total=False):
+    """A toleration, as in a pod."""
+
+    key: Input[str | None]
+    """The taint's key. Unset, with the operator Exists, means every taint."""
+    operator: Input[Literal["Equal", "Exists"]]
+    """Whether the taint's value must be `value`, or can be anything."""
+    value: Input[str | None]
+    """The taint's value."""
+    effect: Input[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None]
+    """The taint's effect. Unset means any."""
+    toleration_seconds: Input[int | None]
+    """How long a NoExecute taint is put up with. Unset means for ever."""
+
+
+class GpuVirtualMachineArgs(TypedDict, total=False):
+    """The arguments of GpuVirtualMachine."""
+
+    pool: Input[Mapping[str, Any]]
+    """One pool's output, from GpuPassthroughCluster, GpuPool or a stack reference."""
+    gpus: Input[int]
+    """How many GPUs. In shared mode, the size of one partition."""
+    nvswitches: Input[int]
+    """How many NVSwitches, in full passthrough. A whole board has 4, or 6 with A100s."""
+    cpus: Input[int | None]
+    """How many CPU cores. The default is 4 for each GPU."""
+    memory: Input[str | None]
+    """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
+    image_pull_secret: Input[str | None]
+    """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
+    node_selector: Input[Mapping[str, Input[str]]]
+    """Labels that the node must have, besides the pool's."""
+    tolerations: Input[Sequence[Input[TolerationArgs]]]
+    """Taints to put up with, besides the pool's."""
+    image: Input[str]
+    """The container disk to boot. It must boot by UEFI, and install or hold NVIDIA's driver."""
+    name: str | None
+    """The VM's name in Kubernetes. The default is the component's name."""
+    namespace: Input[str | None]
+    """The VM's namespace. The default is the provider's."""
+    labels: Input[Mapping[str, Input[str]]]
+    """Labels for the VM and its pod, which a Service can select."""
+    audio: Input[int]
+    """How many of the cards' audio functions to attach."""
+    disk_size: Input[str | None]
+    """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
+    storage_class: Input[str | None]
+    """The StorageClass of that disk. The default is the cluster's."""
+    user_data: Input[str | None]
+    """cloud-init user data, up to 2048 bytes. Whoever can read the VM can read it."""
+    user_data_secret: Input[str | None]
+    """A Secret whose key `userdata` holds the user data."""
+    run_strategy: Input[Literal["Always", "RerunOnFailure", "Manual", "Halted"]]
+    """When KubeVirt runs the VM. The first two try again after a failed start."""
+    numa_pinning: Input[bool]
+    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes."""
+    hugepage_size: Input[Literal["1Gi", "2Mi"] | None]
+    """Back the memory with huge pages of this size. The default is none, or 1Gi with `numaPinning`."""
+
+
+class KataPodArgs(TypedDict, total=False):
+    """The arguments of kata_pod."""
+
+    pool: Input[Mapping[str, Any]]
+    """One pool's output, from GpuPassthroughCluster, GpuPool or a stack reference."""
+    gpus: Input[int]
+    """How many GPUs. In shared mode, the size of one partition."""
+    nvswitches: Input[int]
+    """How many NVSwitches, in full passthrough. A whole board has 4, or 6 with A100s."""
+    cpus: Input[int | None]
+    """How many CPU cores. The default is 4 for each GPU."""
+    memory: Input[str | None]
+    """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
+    image_pull_secret: Input[str | None]
+    """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
+    node_selector: Input[Mapping[str, Input[str]]]
+    """Labels that the node must have, besides the pool's."""
+    tolerations: Input[Sequence[Input[TolerationArgs]]]
+    """Taints to put up with, besides the pool's."""
+    image: Input[str]
+    """The container's image."""
+    command: Input[Sequence[Input[str]]]
+    """The container's command. The default is the image's."""
+    runtime_class_name: Input[str]
+    """The RuntimeClass that kata-deploy created."""

@@ -1,7 +1,7 @@
 """GpuPassthroughCluster."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import pulumi
 
@@ -11,12 +11,12 @@ from gpu_fabric.manifests.installation import objects as installation
 from gpu_fabric.manifests.monitoring import objects as monitoring
 from gpu_fabric.spec import ClusterSpec
 from gpu_fabric.spec.base.model import Model, fold
-from gpu_fabric.spec.cluster import Installation, Placement
+from gpu_fabric.spec.cluster import DeploymentOptions, Installation
 from gpu_fabric.spec.standalone import StandalonePool
 from pulumi_gpu_fabric import _inputs, _objects, _registry
-from pulumi_gpu_fabric._component import Component, WithinCluster
+from pulumi_gpu_fabric._component import Component
 from pulumi_gpu_fabric.args import GpuPassthroughClusterArgs
-from pulumi_gpu_fabric.pool import GpuPool
+from pulumi_gpu_fabric.pool import InlinePool
 
 
 class GpuPassthroughCluster(Component):
@@ -38,14 +38,14 @@ class GpuPassthroughCluster(Component):
     ) -> None:
         title = f"GpuPassthroughCluster {resource_name!r}"
         arguments = _inputs.Arguments(ClusterSpec, _inputs.merge(args, keywords, title), title)
-        outline = arguments.outline
+        provisional = arguments.provisional
         super().__init__("GpuPassthroughCluster", resource_name, opts)
         arguments.warn(ClusterSpec.warnings, self)
 
         def objects_from(
             function: Callable[[Installation], _objects.Objects], keys: Iterable[str]
         ) -> dict[str, Object]:
-            return _objects.settle(function(outline), arguments.derive(function, only=keys))
+            return _objects.render(arguments, function, only=keys)
 
         every_key = Installation.model_fields
         owner = f"{title} in stack {pulumi.get_project()}/{pulumi.get_stack()}"
@@ -56,7 +56,7 @@ class GpuPassthroughCluster(Component):
             | objects_from(installation.workload_objects, every_key)
         )
         objects["namespace"]["metadata"]["annotations"] = {access.owner_key(owner): owner}
-        children = _objects.create(self, resource_name, objects, outline)
+        children = _objects.create(self, resource_name, objects, provisional)
         _registry.record(children["installation"])
 
         agent_revision = arguments.derive(
@@ -65,12 +65,12 @@ class GpuPassthroughCluster(Component):
         if isinstance(agent_revision, pulumi.Output):
             agent_revision = pulumi.Output.unsecret(agent_revision)  # only a digest, and the pools stay readable
         raw = {fold(key): value for key, value in arguments.raw.items()}
-        placement = {key: raw[fold(key)] for key in Placement.model_fields if fold(key) in raw}
+        options = {key: raw[fold(key)] for key in DeploymentOptions.model_fields if fold(key) in raw}
         pools = {}
-        for pool, given in zip(outline.pools, raw.get("pools") or (), strict=True):
-            own = _inputs.Arguments(StandalonePool, {**_as_data(given), **placement}, f"pool {pool.name} of {title}")
-            within = cast(Any, WithinCluster(own, [children["installation"]], agent_revision))
-            pools[pool.name] = GpuPool(f"{resource_name}-pool-{pool.name}", within, pulumi.ResourceOptions(parent=self))
+        for pool, given in zip(provisional.pools, raw.get("pools") or (), strict=True):
+            own = _inputs.Arguments(StandalonePool, {**_as_data(given), **options}, f"pool {pool.name} of {title}")
+            child = f"{resource_name}-pool-{pool.name}"
+            pools[pool.name] = InlinePool(child, own, self, children["installation"], agent_revision)
 
         namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])
         self._finish(

@@ -1,16 +1,16 @@
 """GpuPool."""
 
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import pulumi
 
-from gpu_fabric.manifests import pool as wanted
+from gpu_fabric.manifests.pool import MAIN_ROLE, pool_objects
 from gpu_fabric.spec import PoolSpec
 from gpu_fabric.spec.standalone import StandalonePool
-from pulumi_gpu_fabric import _inputs, _objects, _registry, _verdict
-from pulumi_gpu_fabric._component import Component, WithinCluster, WithinPool, describe
+from pulumi_gpu_fabric import _inputs, _objects, _registry, _status
+from pulumi_gpu_fabric._component import Component, describe
 from pulumi_gpu_fabric.args import GpuPoolArgs
-from pulumi_gpu_fabric.companions import DraDriver, FabricManagerPolicy
+from pulumi_gpu_fabric.attachments import InlineDraDriver, InlinePolicy
 
 
 class GpuPool(Component):
@@ -31,37 +31,51 @@ class GpuPool(Component):
         **keywords: Unpack[GpuPoolArgs],
     ) -> None:
         title = f"GpuPool {resource_name!r}"
-        given = cast(object, args)
-        within = given if isinstance(given, WithinCluster) else None
-        arguments = (
-            within.arguments
-            if within
-            else _inputs.Arguments(StandalonePool, _inputs.merge(args, keywords, title), title)
-        )
-        outline = arguments.outline
+        self._build(resource_name, _inputs.Arguments(StandalonePool, _inputs.merge(args, keywords, title), title), opts)
+
+    def _build(
+        self,
+        name: str,
+        arguments: _inputs.Arguments[StandalonePool],
+        opts: pulumi.ResourceOptions | None,
+        installation: pulumi.Resource | None = None,
+        agent_revision: pulumi.Input[str] | None = None,
+    ) -> None:
+        """Creates the component and its children. Only a pool that its cluster declares has an `installation`."""
+        provisional = arguments.provisional
         description = arguments.derive(lambda pool: describe(pool.part(PoolSpec)), only=PoolSpec.model_fields)
-        super().__init__("GpuPool", resource_name, opts)
-        _registry.declare(self, title, "GpuPool", outline.name)
-        if within is None:
+        super().__init__("GpuPool", name, opts)
+        _registry.declare(self, f"GpuPool {name!r}", "GpuPool", provisional.name)
+        if installation is None:
             arguments.warn(PoolSpec.warnings, self)
 
         namespace = arguments.derive(lambda pool: pool.namespace, only=["namespace"])
-        installation = within.after if within else _registry.prerequisites(self, namespace=namespace)
+        before = [installation] if installation else _registry.prerequisites(self, namespace=namespace)
         # They come before the pool, or its nodes would first be set up without them, and they go after it.
-        inline, child = cast(Any, WithinPool(arguments, installation)), pulumi.ResourceOptions(parent=self)
-        companions: list[pulumi.Resource] = []
-        if outline.fabric_manager:
-            companions.append(FabricManagerPolicy(f"{resource_name}-fabric", inline, child))
-        if outline.dra:
-            companions.append(DraDriver(f"{resource_name}-dra", inline, child))
+        attachments: list[pulumi.Resource] = []
+        if provisional.fabric_manager:
+            attachments.append(InlinePolicy(f"{name}-fabric", arguments, self, before))
+        if provisional.dra:
+            attachments.append(InlineDraDriver(f"{name}-dra", arguments, self, before))
 
-        def objects_for(pool: StandalonePool) -> _objects.Objects:
-            return wanted.pool_objects(pool, pool, within.agent_revision if within else None)
+        objects = _objects.render(arguments, lambda pool: pool_objects(pool, pool, agent_revision))
+        after, secret = _objects.joined(before, attachments), arguments.has_outputs
+        children = _objects.create(self, name, objects, provisional, after=after, awaited=True, secret=secret)
+        created = children[MAIN_ROLE]
+        _registry.record(created, provisional.name)
+        status = _status.read(self, name, "GpuPool", created, provisional, secret=secret)
+        self._finish(name=created.id, status=status, pool=_status.once_checked(status, created, description))
 
-        objects = _objects.settle(objects_for(outline), arguments.derive(objects_for))
-        after, secret = _objects.joined(installation, companions), arguments.has_outputs
-        children = _objects.create(self, resource_name, objects, outline, after=after, awaited=True, secret=secret)
-        created = children[wanted.WANTED_ROLE]
-        _registry.record(created, outline.name)
-        status = _verdict.judge(self, resource_name, "GpuPool", created, outline, secret=secret)
-        self._finish(name=created.id, status=status, pool=_verdict.once_judged(status, created, description))
+
+class InlinePool(GpuPool):
+    """A GpuPool that its cluster declares."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: _inputs.Arguments[StandalonePool],
+        cluster: pulumi.Resource,
+        installation: pulumi.Resource,
+        agent_revision: pulumi.Input[str],
+    ) -> None:
+        self._build(name, arguments, pulumi.ResourceOptions(parent=cluster), installation, agent_revision)

@@ -8,8 +8,9 @@ import pulumi
 from pulumi.runtime import config
 
 from gpu_fabric.problems import KeyPath, SpecError
+from gpu_fabric.spec import ClusterSpec
+from gpu_fabric.spec.base.marks import must_be_plain
 from gpu_fabric.spec.files import stack_keys
-from pulumi_gpu_fabric._inputs import decides_what_exists
 from pulumi_gpu_fabric.cluster import GpuPassthroughCluster
 
 __all__ = ["run"]
@@ -40,9 +41,9 @@ def _structured(text: str) -> object:
 
 
 def _secret(value: object, path: KeyPath) -> object:
-    """Pulumi says only that a key holds a secret somewhere, so everything in it that can be secret is."""
+    """`value` with everything secret that can be, since Pulumi says only that a key holds a secret somewhere."""
     if isinstance(value, dict):
         return {key: _secret(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
         return [_secret(item, (*path, index)) for index, item in enumerate(value)]
-    return value if decides_what_exists(path) else pulumi.Output.secret(value)
+    return value if must_be_plain(ClusterSpec, path) else pulumi.Output.secret(value)

@@ -1,93 +1,36 @@
 """GpuVirtualMachine and kata_pod: what a tenant runs on a pool."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from collections.abc import Sequence
+from typing import Any, TypeVar, Unpack
 
 import pulumi
-from pulumi import Input
 
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.guest import vm as manifests
 from gpu_fabric.manifests.publishers.dra_classes import DRA_API
-from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec.base.model import fold
 from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from pulumi_gpu_fabric import _inputs, _registry
 from pulumi_gpu_fabric._component import Component
 from pulumi_gpu_fabric._objects import KubeObject, joined
+from pulumi_gpu_fabric.args import GpuVirtualMachineArgs, KataPodArgs, TolerationArgs
 
 __all__ = ["GpuVirtualMachine", "GpuVirtualMachineArgs", "KataPodArgs", "TolerationArgs", "kata_pod"]
 
 _Guest = TypeVar("_Guest", VirtualMachineSpec, KataPodSpec)
 
 _METADATA_KEYS = ("name", "namespace", "labels")
-_PENDING_POOL = {
-    "name": _inputs.PENDING,
-    "workload": "kubevirt",
-    "publisher": "none",
-    "fabricMode": "full-passthrough",
-    "nodeSelector": {},
-}
 # KubeVirt's own finalizer waits for the guest. Foreground deletion would add a wait for the garbage collector.
 _ANNOTATIONS = {"pulumi.com/deletionPropagationPolicy": "background"}
 
 
-class TolerationArgs(TypedDict, total=False):
-    """A toleration, as in a pod."""
-
-    key: Input[str]
-    operator: Input[Literal["Equal", "Exists"]]
-    value: Input[str]
-    effect: Input[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]]
-    toleration_seconds: Input[int]
-
-
-class _GuestArgs(TypedDict, total=False):
-    pool: Input[Mapping[str, Any]]
-    image: Input[str]
-    gpus: Input[int]
-    nvswitches: Input[int]
-    cpus: Input[int]
-    memory: Input[str]
-    image_pull_secret: Input[str]
-    node_selector: Input[Mapping[str, Input[str]]]
-    tolerations: Input[Sequence[Input[TolerationArgs]]]
-
-
-class GpuVirtualMachineArgs(_GuestArgs, total=False):
-    """`gpu_fabric.spec.vm.VirtualMachineSpec` describes each key. `pool` and `image` are required."""
-
-    name: str
-    namespace: Input[str]
-    labels: Input[Mapping[str, Input[str]]]
-    audio: Input[int]
-    disk_size: Input[str]
-    storage_class: Input[str]
-    user_data: Input[str]
-    user_data_secret: Input[str]
-    run_strategy: Input[Literal["Always", "RerunOnFailure", "Manual", "Halted"]]
-    numa_pinning: Input[bool]
-    hugepage_size: Input[Literal["1Gi", "2Mi"]]
-
-
-class KataPodArgs(_GuestArgs, total=False):
-    """`gpu_fabric.spec.vm.KataPodSpec` describes each key. `pool` and `image` are required."""
-
-    command: Input[Sequence[Input[str]]]
-    runtime_class_name: Input[str]
-
-
 class _GuestArguments(_inputs.Arguments[_Guest]):
-    """Here `pool` is a whole output, where the other components take a name."""
-
-    def _filled(self, values: Mapping[KeyPath, object]) -> Any:
-        filled = super()._filled(values)
-        return filled | {key: _PENDING_POOL for key in filled if fold(key) == "pool" and filled[key] == _inputs.PENDING}
+    """The arguments of a VM or a Kata pod."""
 
     def prerequisites(self, component: pulumi.Resource | None) -> pulumi.Output[list[KubeObject]]:
-        """Deleting a pool's FabricManagerPolicy or DraDriver waits for its guests, whichever output they took."""
+        """What this program declares of the guest's pool. Deleting any of it must wait for the guest."""
         name = self.derive(lambda guest: guest.pool.name, only=["pool"])
-        return _registry.prerequisites(component, pool=name, later_companions=True)
+        return _registry.prerequisites(component, pool=name, later_attachments=True)
 
 
 class GpuVirtualMachine(Component):
@@ -134,7 +77,7 @@ class GpuVirtualMachine(Component):
             ]
 
         # The one resource that an Output decides on: a tenant learns the publisher only through a stack reference.
-        by_dra = arguments.derive(lambda vm: vm.pool.publisher == "dra", only=["pool"])
+        by_dra = arguments.derive(manifests.uses_claims, only=["pool"])
         templates = _inputs.apply(by_dra, claim_templates)
         role = "virtual-machine"
         metadata = field(role, "metadata", _METADATA_KEYS)

@@ -8,24 +8,13 @@ from typing import Any
 
 import click
 
+from gpu_fabric import hardware
 from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
 from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
 from gpu_fabric.cli.notices import notice_lines
 from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, diagnose, holders
 
 __all__ = ["doctor", "inventory"]
-
-_MODELS = {
-    "10de:20b0": "A100",
-    "10de:20b2": "A100",
-    "10de:2330": "H100",
-    "10de:2335": "H200",
-    "10de:2342": "GH200",
-    "10de:2348": "GH200",
-    "10de:2901": "B200",
-    "10de:2941": "GB200",
-    "15b3:1021": "ConnectX-7",
-}
 
 
 @click.command()
@@ -142,7 +131,7 @@ def _line(function: Function, all_holders: Sequence[Holder]) -> str:
     cells = [
         function.address,
         f"{function.kind:<8}",
-        " ".join(filter(None, [function.id, _MODELS.get(function.id)])),
+        " ".join(filter(None, [function.id, hardware.model_name(function.id)])),
         "no group" if function.group is None else f"group {function.group:<3}",
         "stuck or moving" if function.stuck else function.driver or "no driver",
         "boot display" if function.boot_display else "",

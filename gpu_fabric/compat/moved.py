@@ -8,7 +8,6 @@ from types import ModuleType
 _PACKAGE = "gpu_fabric."
 _MOVED = {
     "kube.clock": "kube.timestamps",
-    "manifests.kubevirt": "manifests.guest.kubevirt",
     "manifests.vm": "manifests.guest.vm",
     "manifests.vm_pool": "manifests.guest.pool",
     "spec.node": "api.gpu_node",

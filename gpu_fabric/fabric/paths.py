@@ -1,6 +1,8 @@
 """Where the driver and Fabric Manager keep things, as paths on the host."""
 
-CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"
+from gpu_fabric.spec import names
+
+CONTAINER_DRIVER_ROOT = names.CONTAINER_DRIVER_ROOT
 DAEMONS_STATUS = "/run/nvidia/validations/.driver-daemons-status"
 
 # Below the driver's root.

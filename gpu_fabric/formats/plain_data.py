@@ -74,7 +74,7 @@ def scalar_text(value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def without_empty(data: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out what is unset, and the mappings that this empties."""
-    pruned = {key: without_empty(value) if isinstance(value, dict) else value for key, value in data.items()}
-    return {key: value for key, value in pruned.items() if value not in (None, {}, [])}
+def without_empty(data: dict[str, Any], empty: tuple[object, ...] = (None, {}, [])) -> dict[str, Any]:
+    """`data` without the values that count as `empty`, at any depth."""
+    pruned = {key: without_empty(value, empty) if isinstance(value, dict) else value for key, value in data.items()}
+    return {key: value for key, value in pruned.items() if value not in empty}

@@ -1,8 +1,8 @@
 """Every object of a cluster, in the order in which they can be applied."""
 
-from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.manifests.common import Object, revision_of
 from gpu_fabric.manifests.installation.objects import installation_objects
+from gpu_fabric.manifests.pool import dra_driver_objects, policy_objects, pool_objects
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
 
@@ -16,7 +16,7 @@ _STAGES = (
 
 
 def stage(obj: Object) -> int:
-    """An object is created after, and deleted before, those of lower stages that were declared with it."""
+    """An object's place in the order: it is created after, and deleted before, those of lower stages."""
     if (obj["kind"], obj["metadata"]["name"]) == ("ConfigMap", names.INSTALLATION):
         return len(_STAGES) - 1
     return next((index for index, kinds in enumerate(_STAGES) if obj["kind"] in kinds), 1)
@@ -28,8 +28,8 @@ def render(cluster: ClusterSpec) -> list[Object]:
     groups = [installation]
     for pool in cluster.pools:
         if pool.fabric_manager:
-            groups.append(wanted.policy_objects(pool.name, pool.fabric_manager, cluster, inline=True))
+            groups.append(policy_objects(pool.name, pool.fabric_manager, cluster, inline=True))
         if pool.dra:
-            groups.append(wanted.dra_driver_objects(pool, cluster, inline=True))
-        groups.append(wanted.pool_objects(pool, cluster, revision_of(installation["agent"])))
+            groups.append(dra_driver_objects(pool, cluster, inline=True))
+        groups.append(pool_objects(pool, cluster, revision_of(installation["agent"])))
     return [obj for group in groups for obj in sorted(group.values(), key=stage)]

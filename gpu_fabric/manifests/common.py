@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from gpu_fabric.spec import names
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 
 Object = dict[str, Any]
 
@@ -50,19 +50,19 @@ def field_env(name: str, field_path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field_path}}}
 
 
-def pod_workload(name: str, component: str, placement: Placement, pod: Object) -> Object:
+def pod_workload(name: str, component: str, options: DeploymentOptions, pod: Object) -> Object:
     """The `selector` and `template` of a workload. Its pods carry the revision of their template."""
-    pull = {"imagePullPolicy": placement.image_pull_policy}
+    pull = {"imagePullPolicy": options.image_pull_policy}
     pod = pod | {key: [each | pull for each in pod[key]] for key in ("initContainers", "containers") if key in pod}
-    if placement.image_pull_secrets:
-        pod["imagePullSecrets"] = [{"name": secret} for secret in placement.image_pull_secrets]
+    if options.image_pull_secrets:
+        pod["imagePullSecrets"] = [{"name": secret} for secret in options.image_pull_secrets]
     identity = {"app.kubernetes.io/name": name}
     metadata = {"labels": labels(component) | identity, "annotations": {names.REVISION_ANNOTATION: revision(pod)}}
     return {"selector": {"matchLabels": identity}, "template": {"metadata": metadata, "spec": pod}}
 
 
 def daemon_set(
-    name: str, component: str, placement: Placement, node_selector: dict[str, str], pod: Object, strategy: Object
+    name: str, component: str, options: DeploymentOptions, node_selector: dict[str, str], pod: Object, strategy: Object
 ) -> Object:
     """A DaemonSet that only the controller's label places: no taint may drive it from under a VM."""
     pod = pod | {
@@ -70,8 +70,8 @@ def daemon_set(
         "priorityClassName": "system-node-critical",
         "tolerations": [{"operator": "Exists"}],
     }
-    spec = pod_workload(name, component, placement, pod) | {"updateStrategy": strategy}
-    return kube_object("apps/v1", "DaemonSet", name, component, placement.namespace, spec=spec)
+    spec = pod_workload(name, component, options, pod) | {"updateStrategy": strategy}
+    return kube_object("apps/v1", "DaemonSet", name, component, options.namespace, spec=spec)
 
 
 def rule(group: str, resources: list[str], verbs: str, resource_names: list[str] | None = None) -> Object:

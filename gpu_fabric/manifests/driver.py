@@ -3,18 +3,18 @@
 from gpu_fabric.fabric import config, paths, scripts
 from gpu_fabric.manifests import common
 from gpu_fabric.manifests.common import Object
+from gpu_fabric.plan.resolve import driver_daemon_set_name, resolve
 from gpu_fabric.spec import names
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool import PoolSpec
-from gpu_fabric.spec.rules import fabric as fabric_rules
 
 __all__ = ["driver_daemon_set_name", "driver_label", "driver_objects"]
 
 _COMPONENT = "driver"
 _PROBE_PERIOD_SECONDS = 5
-# The agent judges a slow driver. A kubelet that gave up first would start the build all over again.
-_PROBE_PATIENCE_SECONDS = 86_400
+# The agent has the deadline for a slow driver. A kubelet that gave up first would start the build all over again.
+_PROBE_DEADLINE_SECONDS = 86_400
 # OpenShift admits a privileged pod only with this. Elsewhere it grants nothing.
 _ON_OPENSHIFT = common.scc_rule("privileged")
 _CREATED = {"type": "DirectoryOrCreate"}
@@ -37,17 +37,15 @@ _MOUNTS: dict[str, tuple[str, Object, Object]] = {
 }
 
 
-def driver_daemon_set_name(pool_name: str, settings: FabricManagerSettings | None) -> str | None:
-    """None where we deploy no driver."""
-    return f"gpu-fabric-driver-{pool_name}" if settings and settings.driver_source == "container" else None
-
-
 def driver_label(pool: PoolSpec) -> str | None:
     """The value of the driver label on the pool's nodes. None also where the DaemonSet exists but goes unused."""
-    return driver_daemon_set_name(pool.name, fabric_rules.host_settings(pool))
+    fabric = resolve(pool).fabric
+    return fabric.daemon_set if fabric else None
 
 
-def driver_objects(pool_name: str, settings: FabricManagerSettings | None, placement: Placement) -> dict[str, Object]:
+def driver_objects(
+    pool_name: str, settings: FabricManagerSettings | None, placement: DeploymentOptions
+) -> dict[str, Object]:
     """The driver's objects by role."""
     name = driver_daemon_set_name(pool_name, settings)
     if name is None or settings is None:
@@ -87,7 +85,7 @@ def _container(settings: FabricManagerSettings) -> Object:
         ],
         "securityContext": {"privileged": True, "seLinuxOptions": {"level": "s0"}},
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "startupProbe": probe | {"failureThreshold": _PROBE_PATIENCE_SECONDS // _PROBE_PERIOD_SECONDS},
+        "startupProbe": probe | {"failureThreshold": _PROBE_DEADLINE_SECONDS // _PROBE_PERIOD_SECONDS},
         "readinessProbe": probe,
         "lifecycle": {"preStop": {"exec": _shell(scripts.CONTAINER_STOP)}},
         "volumeMounts": [{"name": key, "mountPath": path} | mount for key, (path, _, mount) in _MOUNTS.items()],

@@ -6,7 +6,9 @@ It follows from declarations alone. A node's status is no source, since a compro
 from collections.abc import Iterable
 
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.spec import resources, roles
+from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.plan.publishers import Interface
+from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec.pool import PoolSpec
 
 __all__ = ["feature_gates", "pci_host_devices"]
@@ -17,13 +19,11 @@ _ANY_DEVICE = "10DE:FFFF"
 
 def feature_gates(pools: Iterable[PoolSpec]) -> list[str]:
     gates = set()
-    for pool in pools:
-        if pool.workload != "kubevirt":
-            continue
-        offered = resources.resources(pool)
+    for group in _kubevirt_groups(pools):
+        offered = group.resources
         if offered.nvswitches or offered.audio:
             gates.add("HostDevices")
-        if roles.publisher(pool) == "dra":
+        if group.publisher.interface is Interface.DRA:
             gates.add("GPUsWithDRA")
     return sorted(gates)
 
@@ -31,11 +31,9 @@ def feature_gates(pools: Iterable[PoolSpec]) -> list[str]:
 def pci_host_devices(pools: Iterable[PoolSpec]) -> list[Object]:
     """The entries of `permittedHostDevices.pciHostDevices`. GPUs that come by DRA need none."""
     entries: set[tuple[str, str]] = set()
-    for pool in pools:
-        if pool.workload != "kubevirt":
-            continue
-        offered = resources.resources(pool)
-        selectors = [pci_id.upper() for pci_id in pool.devices.ids or ()] or [_ANY_DEVICE]
+    for group in _kubevirt_groups(pools):
+        offered = group.resources
+        selectors = [pci_id.upper() for pci_id in group.devices.ids or ()] or [_ANY_DEVICE]
         for name in filter(None, (offered.gpus, *offered.partitions.values())):
             entries.update((name, selector) for selector in selectors)
         entries.update((name, _ANY_DEVICE) for name in (offered.nvswitches, offered.audio) if name)
@@ -43,3 +41,7 @@ def pci_host_devices(pools: Iterable[PoolSpec]) -> list[Object]:
         {"pciVendorSelector": selector, "resourceName": name, "externalResourceProvider": True}
         for name, selector in sorted(entries)
     ]
+
+
+def _kubevirt_groups(pools: Iterable[PoolSpec]) -> list[GpuGroup]:
+    return [group for pool in pools for group in resolve(pool).groups if group.workload == "kubevirt"]

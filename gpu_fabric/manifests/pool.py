@@ -2,49 +2,51 @@
 
 from collections.abc import Iterable
 
+from gpu_fabric.formats.plain_data import without_empty
 from gpu_fabric.manifests.common import Object, kube_object, revision, revision_of
 from gpu_fabric.manifests.driver import driver_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
 from gpu_fabric.spec import names
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool import PoolSettings, PoolSpec
 
-WANTED_ROLE = "object"
+MAIN_ROLE = "object"  # of the GpuPool, FabricManagerPolicy or DraDriver itself
 
 
 def policy_objects(
-    pool: str, settings: FabricManagerSettings, placement: Placement, *, inline: bool
+    pool: str, settings: FabricManagerSettings, options: DeploymentOptions, *, inline: bool
 ) -> dict[str, Object]:
-    needs = driver_objects(pool, settings, placement)
+    needs = driver_objects(pool, settings, options)
     return needs | {
-        WANTED_ROLE: _companion(
+        MAIN_ROLE: _attachment(
             "FabricManagerPolicy", pool, settings.part(FabricManagerSettings).to_data(), needs.values(), inline
         )
     }
 
 
-def dra_driver_objects(pool: PoolSpec, placement: Placement, *, inline: bool) -> dict[str, Object]:
+def dra_driver_objects(pool: PoolSpec, options: DeploymentOptions, *, inline: bool) -> dict[str, Object]:
     assert pool.dra is not None
-    needs = dra_objects(pool, placement)
-    return needs | {WANTED_ROLE: _companion("DraDriver", pool.name, pool.dra.to_data(), needs.values(), inline)}
+    needs = dra_objects(pool, options)
+    return needs | {MAIN_ROLE: _attachment("DraDriver", pool.name, pool.dra.to_data(), needs.values(), inline)}
 
 
-def pool_objects(pool: PoolSpec, placement: Placement, agent_revision: object = None) -> dict[str, Object]:
-    """`agent_revision` is that of the agent's DaemonSet, where the same program declares it."""
-    needs = device_plugin_objects(pool, placement)
+def pool_objects(pool: PoolSpec, options: DeploymentOptions, agent_revision: object = None) -> dict[str, Object]:
+    """A GpuPool and its children. `agent_revision` is given where the same program declares the agent."""
+    needs = device_plugin_objects(pool, options)
     together = list(needs.values())
     if pool.fabric_manager:
-        together.append(policy_objects(pool.name, pool.fabric_manager, placement, inline=True)[WANTED_ROLE])
+        together.append(policy_objects(pool.name, pool.fabric_manager, options, inline=True)[MAIN_ROLE])
     if pool.dra:
-        together.append(dra_driver_objects(pool, placement, inline=True)[WANTED_ROLE])
+        together.append(dra_driver_objects(pool, options, inline=True)[MAIN_ROLE])
     spec = _pruned(pool.part(PoolSettings).to_data()) | _expecting(together)
     if agent_revision is not None:
         spec.setdefault("expects", []).append({"kind": "DaemonSet", "name": names.AGENT, "revision": agent_revision})
-    return needs | {WANTED_ROLE: kube_object(names.API_VERSION, "GpuPool", pool.name, "pool", spec=spec)}
+    return needs | {MAIN_ROLE: kube_object(names.API_VERSION, "GpuPool", pool.name, "pool", spec=spec)}
 
 
-def _companion(kind: str, pool: str, settings: Object, needs: Iterable[Object], inline: bool) -> Object:
+def _attachment(kind: str, pool: str, settings: Object, needs: Iterable[Object], inline: bool) -> Object:
+    """A FabricManagerPolicy or DraDriver: an object that attaches settings to a pool."""
     spec = {"pool": pool} | _pruned(settings) | _expecting(needs)
     obj = kube_object(names.API_VERSION, kind, pool if inline else f"{pool}.standalone", "pool", spec=spec)
     if inline:
@@ -53,9 +55,8 @@ def _companion(kind: str, pool: str, settings: Object, needs: Iterable[Object], 
 
 
 def _pruned(settings: Object) -> Object:
-    """Server-side apply turns a mapping that an update empties into null, which the schema then refuses."""
-    pruned = {key: _pruned(value) if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: value for key, value in pruned.items() if value != {}}
+    """`settings` without empty mappings: server-side apply turns an emptied one into null, which the schema refuses."""
+    return without_empty(settings, empty=({},))
 
 
 def _expecting(objects: Iterable[Object]) -> Object:

@@ -9,11 +9,12 @@ from gpu_fabric.node_image.result import NodeImage, Rendered
 from gpu_fabric.node_image.systems import bottlerocket, cloud_init, nodeadm, openshift, talos
 from gpu_fabric.spec import PoolSpec, Problem, SpecError
 from gpu_fabric.spec.needs import Needs, needs_of
+from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.rules import node_image as node_image_rules
 
 EC2_LIMIT_BYTES = 16 * 1024
 
-Pool = PoolSpec | Mapping[str, Any]
+Pool = PoolKeys | Mapping[str, Any]
 
 _RENDERERS: dict[str, Callable[[Needs, str, Merger], Rendered]] = {
     "al2023": nodeadm.render,
@@ -47,7 +48,7 @@ def pool_needs(pool: Pool) -> Needs:
 
 
 def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
-    image, merger = needs.image, Merger(needs)
+    image, merger = needs.image, Merger()
     try:
         text = as_text(user_data, image.os)
         if user_data is not None and not text:

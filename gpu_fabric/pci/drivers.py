@@ -5,12 +5,12 @@ import functools
 import re
 from pathlib import Path
 
+from gpu_fabric import hardware
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.pci.inventory import DEVICES, DRIVERS, Function, Kind
 
 VFIO_PCI = "vfio_pci"
-# Their memory is coherent with the CPU's, and a guest can reach it only through the variant driver.
-GRACE_GPU_IDS = ("10de:2342", "10de:2345", "10de:2348", "10de:2941", "10de:31c2")
+GRACE_GPU_IDS = tuple(pci_id for pci_id, gpu in hardware.GPUS.items() if gpu.vfio_variant == hardware.GRACE_VFIO_MODULE)
 
 _MODULE_BY_DRIVER = {"nvidia-nvswitch": "nvidia", "nvidia-gpu": "i2c_nvidia_gpu", "xhci_hcd": "xhci_pci"}
 

@@ -1,11 +1,14 @@
 """The resolved plan of one node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from gpu_fabric.plan.dra import DraPlan
+from gpu_fabric.plan.marked_values import MarkedValue
 from gpu_fabric.plan.publishers import PublisherTraits
+from gpu_fabric.spec.base.marks import OnChange
 from gpu_fabric.spec.fabric import FabricManagerSettings, FabricMode
-from gpu_fabric.spec.pool import DeviceSelection
+from gpu_fabric.spec.pool_keys import DeviceSelection
 from gpu_fabric.spec.resources import Resources
 from gpu_fabric.spec.roles import Binder
 
@@ -14,7 +17,7 @@ Change = Literal["none", "live", "drain", "release"]
 
 @dataclass(frozen=True)
 class GpuGroup:
-    """GPUs of a node that share one purpose, binder and publisher."""
+    """GPUs of a node that share one purpose, binder and publisher. Any change to it needs an idle node."""
 
     devices: DeviceSelection
     workload: Literal["kubevirt", "kata", "container"]
@@ -24,7 +27,8 @@ class GpuGroup:
     daemon_set: str | None  # the publisher's, where we deploy one
     resources: Resources  # what our own device plugin offers
     layout: tuple[int, ...] | None  # its fixed partitions, if it has any
-    device_class: str | None
+    device_class: str | None = field(compare=False)  # nothing on a node follows from it
+    dra: DraPlan | None = None  # where we deploy NVIDIA's DRA driver as the publisher
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class NodePlan:
     pool: str
     groups: tuple[GpuGroup, ...]
     fabric: FabricPlan | None
+    values: tuple[MarkedValue, ...] = ()  # of the keys that are compared as they were written
 
     @property
     def primary(self) -> GpuGroup:
@@ -49,13 +54,16 @@ class NodePlan:
         return self.groups[0]
 
     def change_from(self, old: "NodePlan") -> Change:
-        """What it costs to get here: `drain` waits until the node is idle, and `release` then also undoes it all."""
+        """The cost of moving a node from `old` to this plan, in the words of `OnChange`."""
         if self._setup() != old._setup():
             return "release"
-        if self.groups != old.groups:
+        if self.groups != old.groups or self._marked(OnChange.DRAIN) != old._marked(OnChange.DRAIN):
             return "drain"
         return "none" if self == old else "live"
 
     def _setup(self) -> object:
         fabric = self.fabric and (self.fabric.settings.applied, self.fabric.daemon_set)
-        return [group.binder for group in self.groups], fabric
+        return [group.binder for group in self.groups], fabric, self._marked(OnChange.RELEASE)
+
+    def _marked(self, on_change: OnChange) -> list[MarkedValue]:
+        return [each for each in self.values if each.on_change is on_change]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_fabric.spec.roles import Publisher
+from gpu_fabric.spec.publishing import Publisher
+from gpu_fabric.spec.resources import NVIDIA_GPU
 
 
 class Interface(Enum):
@@ -33,34 +34,51 @@ class PublisherTraits:
     daemon_set_prefix: str | None = None
     pod_component: str | None = None  # the component label of that DaemonSet's pods
     seen_as: tuple[Publisher, ...] = ()  # what the agent may take it for, when it looks for rivals
+    fixed_resource: str | None = None  # the extended resource, where the pool has no say in its name
+
+    @property
+    def component(self) -> str:
+        """`pod_component`, for a publisher that we deploy."""
+        assert self.pod_component is not None
+        return self.pod_component
+
+    def daemon_set_name(self, pool: str) -> str:
+        """The name of its DaemonSet for a pool. Only for one that we deploy."""
+        assert self.daemon_set_prefix is not None
+        return f"{self.daemon_set_prefix}-{pool}"
 
 
+# Named, since their manifests exist also while another publisher is chosen.
+NVIDIA_PLUGIN = PublisherTraits(
+    "nvidia-device-plugin",
+    "NVIDIA's device plugin",
+    RunBy.DAEMON_SET,
+    Interface.DEVICE_PLUGIN,
+    daemon_set_prefix="gpu-fabric-plugin",
+    pod_component="device-plugin",
+    seen_as=("nvidia-device-plugin",),
+    fixed_resource=NVIDIA_GPU,
+)
+NVIDIA_DRA = PublisherTraits(
+    "dra",
+    "NVIDIA's DRA driver",
+    RunBy.DAEMON_SET,
+    Interface.DRA,
+    daemon_set_prefix="gpu-fabric-dra",
+    pod_component="dra-driver",
+    seen_as=("dra",),
+)
 _ROWS = (
     PublisherTraits("device-plugin", "our device plugin", RunBy.AGENT, Interface.DEVICE_PLUGIN),
-    PublisherTraits(
-        "nvidia-device-plugin",
-        "NVIDIA's device plugin",
-        RunBy.DAEMON_SET,
-        Interface.DEVICE_PLUGIN,
-        daemon_set_prefix="gpu-fabric-plugin",
-        pod_component="device-plugin",
-        seen_as=("nvidia-device-plugin",),
-    ),
-    PublisherTraits(
-        "dra",
-        "NVIDIA's DRA driver",
-        RunBy.DAEMON_SET,
-        Interface.DRA,
-        daemon_set_prefix="gpu-fabric-dra",
-        pod_component="dra-driver",
-        seen_as=("dra",),
-    ),
+    NVIDIA_PLUGIN,
+    NVIDIA_DRA,
     PublisherTraits(
         "host-device-plugin",
         "the host's own device plugin",
         RunBy.HOST,
         Interface.DEVICE_PLUGIN,
         seen_as=("nvidia-device-plugin",),
+        fixed_resource=NVIDIA_GPU,
     ),
     PublisherTraits("host-dra", "the host's own DRA driver", RunBy.HOST, Interface.DRA, seen_as=("dra", "host-dra")),
     PublisherTraits("none", "nobody", RunBy.USER, None),

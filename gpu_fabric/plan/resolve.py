@@ -1,17 +1,32 @@
 """From a pool's declaration to the plan of each of its nodes."""
 
+from gpu_fabric.plan.dra import resolve_dra
+from gpu_fabric.plan.marked_values import marked_values
 from gpu_fabric.plan.node_plan import FabricPlan, GpuGroup, NodePlan
-from gpu_fabric.plan.publishers import PUBLISHERS, Interface
+from gpu_fabric.plan.publishers import NVIDIA_DRA, PUBLISHERS, Interface, RunBy
 from gpu_fabric.spec import resources, roles
-from gpu_fabric.spec.pool import PoolSpec
-from gpu_fabric.spec.rules.fabric import host_settings
+from gpu_fabric.spec.fabric import FabricManagerSettings
+from gpu_fabric.spec.pool_keys import PoolKeys
 
 
-def resolve(pool: PoolSpec) -> NodePlan:
-    return NodePlan(pool.name, (_group(pool),), _fabric(pool))
+def resolve(pool: PoolKeys) -> NodePlan:
+    """The plan of each node of a pool. It is pure, and also takes a pool that the rules across keys have not seen."""
+    group, fabric = _group(pool), _fabric(pool)
+    in_effect = {
+        "device_plugin": group.publisher.interface is Interface.DEVICE_PLUGIN,
+        "dra": group.publisher.interface is Interface.DRA,
+        "fabric_manager": fabric is not None,
+    }
+    unused = [section for section, used in in_effect.items() if not used]
+    return NodePlan(pool.name, (group,), fabric, tuple(marked_values(pool, unused)))
 
 
-def _group(pool: PoolSpec) -> GpuGroup:
+def driver_daemon_set_name(pool_name: str, settings: FabricManagerSettings | None) -> str | None:
+    """The name of the DaemonSet of NVIDIA's driver, or None where we deploy no driver."""
+    return f"gpu-fabric-driver-{pool_name}" if settings and settings.driver_source == "container" else None
+
+
+def _group(pool: PoolKeys) -> GpuGroup:
     publisher, offered = PUBLISHERS[roles.publisher(pool)], resources.resources(pool)
     layout = pool.device_plugin.partitions
     return GpuGroup(
@@ -20,15 +35,14 @@ def _group(pool: PoolSpec) -> GpuGroup:
         fabric_mode=roles.fabric_mode(pool),
         binder=roles.binder(pool),
         publisher=publisher,
-        daemon_set=publisher.daemon_set_prefix and f"{publisher.daemon_set_prefix}-{pool.name}",
+        daemon_set=publisher.daemon_set_name(pool.name) if publisher.run_by is RunBy.DAEMON_SET else None,
         resources=offered,
         layout=layout if offered.partitions and layout != "flexible" else None,
         device_class=resources.device_class(pool) if publisher.interface is Interface.DRA else None,
+        dra=resolve_dra(pool) if publisher is NVIDIA_DRA else None,
     )
 
 
-def _fabric(pool: PoolSpec) -> FabricPlan | None:
-    settings = host_settings(pool)
-    if settings is None:
-        return None
-    return FabricPlan(settings, f"gpu-fabric-driver-{pool.name}" if settings.driver_source == "container" else None)
+def _fabric(pool: PoolKeys) -> FabricPlan | None:
+    settings = roles.host_settings(pool)
+    return None if settings is None else FabricPlan(settings, driver_daemon_set_name(pool.name, settings))

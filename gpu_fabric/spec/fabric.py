@@ -6,6 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.marks import (
+    OUTPUT,
+    PLAIN,
+    RESOLVED,
+    UNREAD_TEXT_OUTPUT,
+    MaybeOutput,
+    OnChange,
+)
 from gpu_fabric.spec.base.model import CelRule, Model
 from gpu_fabric.spec.base.values import Image, PciAddress, Text, WholeNumber
 
@@ -98,16 +106,18 @@ _ShortText = Annotated[str, Field(max_length=64)]
 class DriverSettings(Model):
     """Where NVIDIA's driver and Fabric Manager come from."""
 
-    source: DriverSource | None = None
+    source: Annotated[DriverSource | None, OnChange.RELEASE, RESOLVED, PLAIN] = None
     """`host`: the node image has them. `container`: gpu-fabric deploys NVIDIA's driver image. `gpu-operator`: the GPU
     Operator does. The default is `container` once an image is named, and otherwise `host`."""
-    version: _Version | None = None
+    version: Annotated[_Version | None, OnChange.RELEASE, RESOLVED, MaybeOutput("999.99.99")] = None
     """The driver's full version, such as 595.91.07."""
-    os: _OsTag | None = None
+    os: Annotated[_OsTag | None, OnChange.RELEASE, RESOLVED, MaybeOutput("pending0")] = None
     """The nodes' operating system as NVIDIA's image tags spell it, such as ubuntu24.04."""
-    image: Image | None = None
+    image: Annotated[Image | None, OnChange.RELEASE, RESOLVED, UNREAD_TEXT_OUTPUT] = None
     """The whole image reference, for a mirror. The default is nvcr.io/nvidia/driver:<version>-<os>."""
-    kernel_module_type: Literal["auto", "open", "proprietary"] | None = None
+    kernel_module_type: Annotated[Literal["auto", "open", "proprietary"] | None, OnChange.RELEASE, RESOLVED, OUTPUT] = (
+        None
+    )
     """Which kernel modules the image builds. The default is `auto`."""
 
     cel_rules: ClassVar = (
@@ -145,31 +155,33 @@ class FailureModes(Model):
     """What Fabric Manager does about a fault: drop the partitions that it touches, or turn off the switch and its peer
     and carry on with less bandwidth. An unset one is left as the driver ships it, which is `drop-partitions`."""
 
-    access_link: _FailureMode | None = None
+    access_link: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
     """A link between a GPU and a switch is lost."""
-    trunk_link: _FailureMode | None = None
+    trunk_link: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
     """A link between two switches is lost."""
-    nvswitch: _FailureMode | None = None
+    nvswitch: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
     """A switch is lost."""
 
 
 class FabricManagerSettings(Model):
     """How Fabric Manager (FM) is set up on a pool's nodes."""
 
-    mode: FabricMode = "full-passthrough"
+    mode: Annotated[FabricMode, OnChange.RELEASE, OUTPUT] = "full-passthrough"
     """`full-passthrough`: one VM gets the whole board and runs FM. `shared-nvswitch`: the host runs FM, and each VM
     gets a partition. `vgpu`: the host runs FM and keeps the GPUs."""
-    driver: DriverSettings = Field(default_factory=DriverSettings)
+    driver: Annotated[DriverSettings, OnChange.BY_KEY, PLAIN] = Field(default_factory=DriverSettings)
     """Where NVIDIA's driver and FM come from. The default is the node image."""
-    failure_modes: FailureModes = Field(default_factory=FailureModes)
+    failure_modes: Annotated[FailureModes, OnChange.BY_KEY, OUTPUT] = Field(default_factory=FailureModes)
     """What FM does about a lost link or switch."""
-    log_level: Literal["none", "critical", "error", "warning", "info"] | None = None
+    log_level: Annotated[Literal["none", "critical", "error", "warning", "info"] | None, OnChange.RELEASE, OUTPUT] = (
+        None
+    )
     """How much FM logs. Unset, it is left as the driver ships it."""
-    extra_config: _ExtraConfig = Field(default_factory=dict)
+    extra_config: Annotated[_ExtraConfig, OnChange.RELEASE, OUTPUT] = Field(default_factory=dict)
     """Further keys of fabricmanager.cfg, such as LOG_USE_SYSLOG: 1."""
-    driver_timeout_seconds: WholeNumber = Field(default=1200, ge=1, le=86_400)
+    driver_timeout_seconds: Annotated[WholeNumber, OnChange.LIVE, OUTPUT] = Field(default=1200, ge=1, le=86_400)
     """How long a node waits for the driver and FM, before binding and again after it, until it counts as failed."""
-    vfio_timeout_seconds: WholeNumber = Field(default=60, ge=1, le=86_400)
+    vfio_timeout_seconds: Annotated[WholeNumber, OnChange.LIVE, OUTPUT] = Field(default=60, ge=1, le=86_400)
     """How long a node in shared mode waits for its GPUs to read back as usable on vfio, until it counts as failed."""
 
     @property
@@ -191,7 +203,7 @@ class FabricManagerSettings(Model):
 
     @property
     def applied(self) -> dict[str, Any]:
-        """What cannot change under a running VM. Settings that agree on it differ only in spelling or in a wait."""
+        """The resolved settings that cannot change under a running VM. Spelling and timeouts are not part of them."""
         driver = self.driver
         image = [driver.resolved_image, driver.kernel_module_type or "auto"]
         return {

@@ -1,6 +1,5 @@
 """Reading a cluster file or a Pulumi stack file, as people really save them."""
 
-import codecs
 import difflib
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric.formats.encoding import decode_text
 from gpu_fabric.formats.yaml_nodes import MAX_DEPTH, MAX_VALUES, Walker
 from gpu_fabric.problems import Problem, SpecError
 from gpu_fabric.spec.base.model import fold
@@ -20,7 +20,7 @@ MAX_BYTES = 256 * 1024
 _PROJECT = "gpu-fabric"
 STACK_KEYS = {"config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment"}
 _PULUMIS_OWN = ("pulumi", "kubernetes")  # the provider has a `namespace`, as we do
-_SECRET_STAND_IN = "secret"
+_SECRET_PLACEHOLDER = "secret"
 _EMPTY = "the file is empty; it needs at least `image: <the gpu-fabric image>`, and usually a list `pools`"
 _JSON_ESCAPE = re.compile(r"(\\ud[89ab]..\\ud[c-f]..)|\\.", re.IGNORECASE)
 
@@ -50,25 +50,11 @@ def _read(path: Path) -> Any:
     return _from_yaml(_json_as_yaml(decode_text(raw)))
 
 
-def decode_text(raw: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Raises `SpecError`."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise _UnreadableError(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-
-
 def _json_as_yaml(text: str) -> str:
-    """JSON may be indented with tabs, and may escape a character as two surrogates. YAML allows neither."""
+    """The text, with JSON rewritten so that YAML reads it.
+
+    JSON may be indented with tabs, and may escape a character as two surrogates. YAML allows neither.
+    """
     try:
         json.loads(text)
     except (ValueError, RecursionError):
@@ -102,9 +88,9 @@ def _cluster_arguments(document: Any) -> Any:
 
 
 def stack_keys(keys: Iterable[str], project: str) -> dict[str, str]:
-    """Of a stack's configuration, the key that holds each argument. Raises `SpecError`.
+    """The key of a stack's configuration that holds each argument. Raises `SpecError`.
 
-    A slip here would otherwise read as "no pools", and delete them all.
+    A mistyped key would otherwise read as "no pools", and delete them all.
     """
     found: dict[str, str] = {}
     problems = []
@@ -124,7 +110,7 @@ def stack_keys(keys: Iterable[str], project: str) -> dict[str, str]:
 
 
 def _is_slip(prefix: str, name: str, project: str) -> bool:
-    """A provider's name may be as near to the project's as a mistyped one, but its keys are not our arguments."""
+    """Whether a key is one of our arguments under a mistyped project name. A provider's own keys are not."""
 
     def near(given: str, known: Iterable[str]) -> bool:
         return bool(difflib.get_close_matches(fold(given)[:64], [fold(each) for each in known], cutoff=0.8))
@@ -133,7 +119,7 @@ def _is_slip(prefix: str, name: str, project: str) -> bool:
 
 
 def _without_secrets(value: Any) -> Any:
-    """Only Pulumi can decrypt a stack's secrets."""
+    """`value` with a placeholder for each secret, which only Pulumi can decrypt."""
     if isinstance(value, dict):
-        return _SECRET_STAND_IN if value.keys() == {"secure"} else {k: _without_secrets(v) for k, v in value.items()}
+        return _SECRET_PLACEHOLDER if value.keys() == {"secure"} else {k: _without_secrets(v) for k, v in value.items()}
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value

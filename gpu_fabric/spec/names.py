@@ -21,7 +21,7 @@ RESOURCES_ANNOTATION = f"{GROUP}/resources"
 OPERATOR_LABELS_ANNOTATION = f"{GROUP}/operator-labels.v1"
 # On a GpuNode: its change has begun. "paced" if it counts against maxUnavailable, else "unpaced".
 CHANGING_ANNOTATION = f"{GROUP}/changing"
-# On a pod template or a wanted object: a digest of what was declared.
+# On a pod template or an inline object: a digest of what was declared.
 REVISION_ANNOTATION = f"{GROUP}/revision"
 # On the namespace, followed by a digest: the component and stack that own the installation.
 OWNER_ANNOTATION_PREFIX = f"owner.{GROUP}/"
@@ -38,5 +38,7 @@ POOL_FINALIZER_PREFIX = f"pool.{GROUP}/"
 AGENT = "gpu-fabric-agent"
 CONTROLLER = "gpu-fabric-controller"
 INSTALLATION = "gpu-fabric-installation"
+
+CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"  # where NVIDIA's driver container mounts its root on the node
 
 HTTP_PORT = 9465  # /healthz, /readyz and /metrics of both

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from gpu_fabric import hardware
 from gpu_fabric.spec import names, roles
 from gpu_fabric.spec.node_image import NodeImageSettings
-
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.pool_keys import PoolKeys
 
 # The first release with each setting.
 BOTTLEROCKET_MODULE_AUTOLOAD = (1, 16, 0)
@@ -53,9 +52,9 @@ STARTUP_TAINT = Taint(names.STARTUP_TAINT, "true", "NoSchedule")
 
 @dataclass(frozen=True)
 class Needs:
-    """Everything that a renderer writes. Every collection is sorted."""
+    """What a node needs at boot, which is all that a renderer writes. Every collection is sorted."""
 
-    pool: "PoolSpec"
+    pool: PoolKeys
     image: NodeImageSettings
     kernel_arguments: tuple[str, ...]
     modules: tuple[str, ...]
@@ -79,11 +78,11 @@ class Needs:
         return None
 
 
-def needs_of(pool: "PoolSpec", image: NodeImageSettings) -> Needs:
+def needs_of(pool: PoolKeys, image: NodeImageSettings) -> Needs:
     selected = {key: value for key, value in pool.node_selector.items() if who_sets(key) == "kubelet"}
     modules: tuple[str, ...] = _VFIO_MODULES if needs_vfio(pool, image) else ()
     if image.cpu == "grace" and roles.binder(pool) != "none":
-        modules = ("nvgrace_gpu_vfio_pci", *_VFIO_MODULES)
+        modules = (hardware.GRACE_VFIO_MODULE, *_VFIO_MODULES)
     return Needs(
         pool,
         image,
@@ -94,7 +93,7 @@ def needs_of(pool: "PoolSpec", image: NodeImageSettings) -> Needs:
     )
 
 
-def derived_arguments(pool: "PoolSpec", image: NodeImageSettings) -> Iterable[str]:
+def derived_arguments(pool: PoolKeys, image: NodeImageSettings) -> Iterable[str]:
     # Talos turns the IOMMU on by itself and takes module options from its machine configuration.
     talos, vfio = image.os == "talos", needs_vfio(pool, image)
     if vfio and not talos and image.cpu in (None, "intel"):
@@ -109,21 +108,20 @@ def derived_arguments(pool: "PoolSpec", image: NodeImageSettings) -> Iterable[st
         yield f"vfio-pci.ids={','.join(image.vfio_ids)}"
 
 
-def needs_vfio(pool: "PoolSpec", image: NodeImageSettings) -> bool:
+def needs_vfio(pool: PoolKeys, image: NodeImageSettings) -> bool:
     return pool.workload != "container" or bool(image.vfio_ids)
 
 
-def needs_nvidia_driver(pool: "PoolSpec") -> bool:
+def needs_nvidia_driver(pool: PoolKeys) -> bool:
     return roles.binder(pool) != "agent" or roles.fabric_mode(pool) == "shared-nvswitch"
 
 
-def driver_source(pool: "PoolSpec") -> str:
-    return pool.fabric_manager.driver_source if pool.fabric_manager else "host"
+def wants_taint(pool: PoolKeys, image: NodeImageSettings) -> bool:
+    """Whether nodes should register with the start-up taint.
 
-
-def wants_taint(pool: "PoolSpec", image: NodeImageSettings) -> bool:
-    """The GPU Operator's driver pod would wait for the taint to go, and the taint for the driver."""
-    return driver_source(pool) != "gpu-operator" if image.startup_taint is None else image.startup_taint
+    Not by default with the GPU Operator: its driver pod would wait for the taint to go, and the taint for the driver.
+    """
+    return roles.driver_source(pool) != "gpu-operator" if image.startup_taint is None else image.startup_taint
 
 
 def can_taint(image: NodeImageSettings) -> bool:
@@ -140,7 +138,7 @@ def has_plugin_switch(image: NodeImageSettings) -> bool:
 
 
 def who_sets(label: str) -> Literal["kubelet", "platform", "administrator"]:
-    """A kubelet that is given an administrator's label refuses to start."""
+    """Who may put this label on a node. A kubelet that is given an administrator's label refuses to start."""
     domain = label.rpartition("/")[0]
     if label in _PLATFORM_LABELS or _within(domain, *_PLATFORM_DOMAINS):
         return "platform"
@@ -156,6 +154,6 @@ def _within(domain: str, *parents: str) -> bool:
 
 
 def _split(argument: str) -> tuple[str, str]:
-    """The kernel reads - and _ in a name alike."""
+    """A kernel argument's name and value. The kernel reads - and _ in a name alike."""
     key, _, value = argument.partition("=")
     return key.replace("-", "_"), value

@@ -6,7 +6,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from gpu_fabric import hardware
 from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.marks import (
+    OUTPUT,
+    PLAIN,
+    OnChange,
+)
 from gpu_fabric.spec.base.model import CelRule, Model
 from gpu_fabric.spec.base.values import LabelKey, LabelValue, ObjectName, PciIds, Text, sorted_unique
 
@@ -21,15 +27,9 @@ _SYSTEMS_BY_KEY = {
     "driverBranch": ("talos",),
 }
 
-# The audio, USB and USB-C functions of NVIDIA's cards, from Maxwell on.
-_COMPANIONS = (
-    "0fb0 0fb8 0fb9 0fba 0fbb 0fbc 10ef 10f0 10f1 10f2 10f7 10f8 10f9 10fa 1ad6 1ad7 1ad8 1ad9 1ada 1adb 1aeb 1aec "
-    "1aed 1aef 228b 228e 2291 22ba 22bb 22bc 22bd 22be 22e8 22e9 22ea 22eb 22ec"
-)
-
 
 def _unambiguous(value: object) -> object:
-    """As numbers, 1.1 and 1.10 are the same. No release has three digits there, so 1.14 is safe."""
+    """Refuses a version that came as a number such as 1.1, which may have been 1.10. One such as 1.14 is safe."""
     if isinstance(value, float) and re.fullmatch(r"\d+\.[1-9]", str(value)):
         raise ValueError(f'is a number, so it may mean {value} or {value}0; put it in quotes, such as "{value}0"')
     return value
@@ -63,31 +63,37 @@ _KernelArgument = Annotated[
 class NodeImageSettings(Model):
     """The operating system that node settings are rendered for."""
 
-    os: Literal["bottlerocket", "talos", "ubuntu", "rhel", "al2023", "openshift"]
+    os: Annotated[Literal["bottlerocket", "talos", "ubuntu", "rhel", "al2023", "openshift"], OnChange.NONE, PLAIN]
     """The nodes' operating system."""
-    version: _Version | None = None
+    version: Annotated[_Version | None, OnChange.NONE, OUTPUT] = None
     """The system's version, as text. It decides which settings exist. Unset or unknown means the newest known."""
-    variant: _Variant | None = None
+    variant: Annotated[_Variant | None, OnChange.NONE, PLAIN] = None
     """Bottlerocket's variant, such as aws-k8s-1.34-nvidia, or for al2023 standard or nvidia. Unset means standard."""
-    cpu: Literal["intel", "amd", "grace", "graviton"] | None = None
+    cpu: Annotated[Literal["intel", "amd", "grace", "graviton"] | None, OnChange.NONE, OUTPUT] = None
     """The nodes' CPU. Unset renders settings that suit both Intel and AMD."""
-    vfio_ids: PciIds = ()
+    vfio_ids: Annotated[PciIds, OnChange.NONE, OUTPUT] = ()
     """Functions that vfio-pci takes at boot, by vendor and device ID, such as a card's audio."""
-    iommu_passthrough: bool | None = None
+    iommu_passthrough: Annotated[bool | None, OnChange.NONE, OUTPUT] = None
     """Skip DMA translation for the devices that the host keeps. Unset means on for x86, except on Talos."""
-    kernel_arguments: Annotated[tuple[_KernelArgument, ...], Field(max_length=32), AfterValidator(sorted_unique)] = ()
+    kernel_arguments: Annotated[
+        tuple[_KernelArgument, ...], Field(max_length=32), AfterValidator(sorted_unique), OnChange.NONE, OUTPUT
+    ] = ()
     """More kernel arguments. They are sorted, so write huge pages as default_hugepagesz=1G and hugepages=N."""
     labels: Annotated[
-        dict[LabelKey, LabelValue], Field(max_length=64), AfterValidator(lambda labels: dict(sorted(labels.items())))
+        dict[LabelKey, LabelValue],
+        Field(max_length=64),
+        AfterValidator(lambda labels: dict(sorted(labels.items()))),
+        OnChange.NONE,
+        OUTPUT,
     ] = Field(default_factory=dict)
     """Labels that a node registers with, besides those of the pool's nodeSelector."""
-    startup_taint: bool | None = None
+    startup_taint: Annotated[bool | None, OnChange.NONE, OUTPUT] = None
     """Register with a taint that is lifted when the node is ready. Unset means on, except with the GPU Operator."""
-    hostname_override: ObjectName | None = None
+    hostname_override: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """Bottlerocket: the node's name in Kubernetes, for a pool of one node."""
-    distribution: Literal["kubeadm", "k3s", "rke2"] | None = None
+    distribution: Annotated[Literal["kubeadm", "k3s", "rke2"] | None, OnChange.NONE, OUTPUT] = None
     """Ubuntu and RHEL: what starts the kubelet, and so where labels and taints are written. Unset means kubeadm."""
-    driver_branch: Literal["production", "lts"] | None = None
+    driver_branch: Annotated[Literal["production", "lts"] | None, OnChange.NONE, OUTPUT] = None
     """Talos: the branch of the NVIDIA extensions. Unset means production."""
 
     cel_rules: ClassVar = (
@@ -140,7 +146,7 @@ class NodeImageSettings(Model):
     @property
     def pinned_gpu_ids(self) -> tuple[str, ...]:
         """NVIDIA's IDs in `vfio_ids`, less those known as audio or USB: GPUs and NVSwitches, as far as an ID tells."""
-        return tuple(i for i in self.vfio_ids if i.startswith("10de:") and i[5:] not in _COMPANIONS.split())
+        return tuple(i for i in self.vfio_ids if i.startswith("10de:") and i not in hardware.AUXILIARY_IDS)
 
     def is_at_least(self, *release: int) -> bool:
         """Whether `version` is that release or later. No version means the newest."""

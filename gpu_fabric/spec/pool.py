@@ -1,122 +1,18 @@
 """A pool: a set of nodes, and what is done with their GPUs."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
-
-from pydantic import AfterValidator, Field
 
 from gpu_fabric.problems import Problem
-from gpu_fabric.spec import names
-from gpu_fabric.spec.base.model import CelRule, Model
-from gpu_fabric.spec.base.values import (
-    LABEL_KEY_PATTERN,
-    LabelKey,
-    LabelValue,
-    PciAddresses,
-    PciIds,
-    PoolName,
-    WholeNumber,
-)
-from gpu_fabric.spec.fabric import FabricManagerSettings
-from gpu_fabric.spec.node_image import NodeImageSettings
-from gpu_fabric.spec.publishing import DevicePluginSettings, DraSettings
+from gpu_fabric.spec.pool_keys import DeviceSelection as DeviceSelection
+from gpu_fabric.spec.pool_keys import PoolKeys
+from gpu_fabric.spec.pool_keys import PoolSettings as PoolSettings
 from gpu_fabric.spec.rules import fabric as fabric_rules
 from gpu_fabric.spec.rules import node_image as node_image_rules
 from gpu_fabric.spec.rules import publishing as publishing_rules
 
-_NVIDIA = "10de:"
-_EMPTY_SELECTOR = (
-    "is empty, which would select every node; name a label of the GPU nodes, such as example.com/pool: hgx"
-)
-_OWN_LABEL = "is a label that gpu-fabric sets itself; select nodes by a label of your own"
-_BOTH_SELECTIONS = "give either ids or addresses, not both"
-_EMPTY_SELECTION = "is empty; list at least one, or leave it out to take every NVIDIA GPU"
-_FOREIGN_ID = f"is not an NVIDIA device; IDs start with {_NVIDIA}"
 
-
-def _checked_selector(labels: dict[str, str]) -> dict[str, str]:
-    if not labels:
-        raise ValueError(_EMPTY_SELECTOR)
-    for key in labels:
-        if key in names.NODE_LABELS:
-            raise ValueError(f"{key} {_OWN_LABEL}")
-    return dict(sorted(labels.items()))
-
-
-_NodeSelector = Annotated[
-    dict[LabelKey, LabelValue],
-    Field(
-        max_length=16,
-        json_schema_extra={
-            "x-kubernetes-validations": [
-                {"rule": "size(self) > 0", "message": _EMPTY_SELECTOR},
-                {"rule": f"self.all(k, k.matches('^{LABEL_KEY_PATTERN}$'))", "message": "has an invalid label key"},
-                {"rule": f"self.all(k, !(k in {list(names.NODE_LABELS)}))", "message": f"a key {_OWN_LABEL}"},
-            ]
-        },
-    ),
-    AfterValidator(_checked_selector),
-]
-
-
-class DeviceSelection(Model):
-    """Which GPUs of each node are taken, with every other function of their cards. The default is every NVIDIA GPU."""
-
-    ids: PciIds | None = None
-    """GPUs by PCI vendor and device ID, such as 10de:2330."""
-    addresses: PciAddresses | None = None
-    """GPUs by PCI address, such as 0000:3b:00.0."""
-    allow_boot_display: bool = False
-    """Also take a card that shows the host's console, which then goes dark."""
-
-    cel_rules: ClassVar = (
-        CelRule("!(has(self.ids) && has(self.addresses))", _BOTH_SELECTIONS),
-        CelRule("!has(self.ids) || size(self.ids) > 0", f"ids {_EMPTY_SELECTION}"),
-        CelRule("!has(self.addresses) || size(self.addresses) > 0", f"addresses {_EMPTY_SELECTION}"),
-        CelRule(f"!has(self.ids) || self.ids.all(i, i.lowerAscii().startsWith('{_NVIDIA}'))", f"an ID {_FOREIGN_ID}"),
-    )
-
-    def problems(self) -> Iterator[Problem]:
-        if self.ids is not None and self.addresses is not None:
-            yield Problem((), _BOTH_SELECTIONS)
-        for key, listed in (("ids", self.ids), ("addresses", self.addresses)):
-            if listed == ():
-                yield Problem((key,), _EMPTY_SELECTION, [])
-        for pci_id in self.ids or ():
-            if not pci_id.startswith(_NVIDIA):
-                yield Problem(("ids",), _FOREIGN_ID, pci_id)
-
-
-class PoolSettings(Model):
-    """The keys of a pool that its GpuPool object holds."""
-
-    node_selector: _NodeSelector
-    """The labels that a node must have to belong to the pool."""
-    workload: Literal["kubevirt", "kata", "container"] = "kubevirt"
-    """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
-    devices: DeviceSelection = Field(default_factory=DeviceSelection)
-    """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
-    max_unavailable: WholeNumber = Field(default=1, ge=1, le=100_000)
-    """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
-    max_failed: WholeNumber = Field(default=0, ge=0, le=100_000)
-    """How many failed nodes are only warned of. One more fails an update and halts a rollout."""
-    paused: bool = False
-    """Start no change on a node that offers GPUs."""
-    device_plugin: DevicePluginSettings = Field(default_factory=DevicePluginSettings)
-    """Publishing through the kubelet's device plugin API."""
-    node_image: NodeImageSettings | None = None
-    """The nodes' operating system, for rendering their user data."""
-
-
-class PoolSpec(PoolSettings):
+class PoolSpec(PoolKeys):
     """A whole pool, as declared in a cluster or assembled from its three objects."""
-
-    name: PoolName
-    """The pool's name, unique in the cluster."""
-    fabric_manager: FabricManagerSettings | None = None
-    """How Fabric Manager is set up. The default is full passthrough."""
-    dra: DraSettings | None = None
-    """Publishing through NVIDIA's DRA driver."""
 
     def problems(self) -> Iterator[Problem]:
         for rules in (fabric_rules, publishing_rules, node_image_rules):

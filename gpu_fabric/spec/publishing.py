@@ -1,4 +1,4 @@
-"""Who offers a pool's GPUs to Kubernetes."""
+"""The publishers, which offer a pool's GPUs to Kubernetes: their names, their keys and the choice among them."""
 
 import difflib
 from collections.abc import Iterator
@@ -9,8 +9,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import versions
+from gpu_fabric.spec.base.marks import (
+    OUTPUT,
+    PLACEHOLDER,
+    PLAIN,
+    RESOLVED,
+    UNREAD_TEXT_OUTPUT,
+    MaybeOutput,
+    OnChange,
+)
 from gpu_fabric.spec.base.model import CelRule, Model, fold
 from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, Image, ObjectName, Text
+
+Publisher = Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
 
 PARTITION_SIZES = (1, 2, 4, 8)
 BOARD_GPUS = 8
@@ -102,23 +113,25 @@ _HostPath = Annotated[
         lambda text: text.rstrip("/") or "/",
     ),
 ]
-_Gate = Annotated[str, Text("[A-Za-z0-9]+", 64, "is not the name of a feature gate; write it like TimeSlicingSettings")]
+_FeatureGate = Annotated[
+    str, Text("[A-Za-z0-9]+", 64, "is not the name of a feature gate; write it like TimeSlicingSettings")
+]
 
 
 class DevicePluginSettings(Model):
     """Publishing through the kubelet's device plugin API: ours for VMs, NVIDIA's for containers."""
 
-    enabled: bool | None = None
+    enabled: Annotated[bool | None, OnChange.DRAIN, RESOLVED, PLAIN] = None
     """Unset means on. The device plugin wins when `dra.enabled` is on too."""
-    resource_name: ResourceName | None = None
+    resource_name: Annotated[ResourceName | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """The extended resource's name in a VM pool. The default is gpu-fabric.io/<pool>."""
-    partitions: _Partitions = "flexible"
+    partitions: Annotated[_Partitions, OnChange.DRAIN, RESOLVED, OUTPUT] = "flexible"
     """In shared mode: `flexible` for any free partition on demand, or a fixed layout, largest first: [4, 2, 1, 1]."""
-    version: _Version | None = None
+    version: Annotated[_Version | None, OnChange.LIVE, OUTPUT] = None
     """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
-    image: Image | None = None
+    image: Annotated[Image | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None
     """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
-    runtime_class_name: ObjectName | None = None
+    runtime_class_name: Annotated[ObjectName | None, OnChange.LIVE, OUTPUT] = None
     """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
 
     cel_rules: ClassVar = (
@@ -141,19 +154,24 @@ class DevicePluginSettings(Model):
 class DraSettings(Model):
     """Publishing through NVIDIA's DRA driver."""
 
-    enabled: bool | None = None
+    enabled: Annotated[bool | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
-    version: _Version | None = None
+    version: Annotated[_Version | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
-    image: Image | None = None
+    image: Annotated[Image | None, OnChange.DRAIN, RESOLVED, MaybeOutput(PLACEHOLDER)] = None
     """The driver's whole image reference, for a mirror."""
-    driver_root: _HostPath | None = None
+    driver_root: Annotated[_HostPath | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the OS."""
     feature_gates: Annotated[
-        dict[_Gate, bool], Field(max_length=16), AfterValidator(lambda gates: dict(sorted(gates.items())))
+        dict[_FeatureGate, bool],
+        Field(max_length=16),
+        AfterValidator(lambda gates: dict(sorted(gates.items()))),
+        OnChange.DRAIN,
+        RESOLVED,
+        OUTPUT,
     ] = Field(default_factory=dict)
     """Further feature gates, such as TimeSlicingSettings. Those for passthrough and partitions follow from the pool."""
-    standard_device_classes: bool = False
+    standard_device_classes: Annotated[bool, OnChange.NONE, PLAIN] = False
     """Also create gpu.nvidia.com, vfio.gpu.nvidia.com and mig.nvidia.com. Only one owner in a cluster can."""
 
     cel_rules: ClassVar = (
@@ -170,9 +188,8 @@ class DraSettings(Model):
 
     @property
     def release(self) -> versions.DraRelease:
-        release = versions.dra_release(self.driver_version)
-        assert release is not None  # `problems` refuses the rest
-        return release
+        # `problems` refuses an older one, but a provisional or stored pool has not been through that.
+        return versions.dra_release(self.driver_version) or versions.OLDEST_DRA_RELEASE
 
     @property
     def driver_image(self) -> str:
@@ -198,3 +215,15 @@ class DraSettings(Model):
         for first, second in versions.EXCLUSIVE_GATES:
             if self.feature_gates.get(first) and self.feature_gates.get(second) and second not in _REFUSED_GATES:
                 yield Problem(("featureGates", first), f"cannot be on together with {second}; turn one off", True)
+
+
+def choose_publisher(
+    plugin: DevicePluginSettings, dra: DraSettings | None, *, containers: bool, host_has_publishers: bool
+) -> Publisher:
+    """The publisher that the keys ask for. With both on, the device plugin wins."""
+    on_host = containers and host_has_publishers
+    if plugin.enabled is not False:
+        return "host-device-plugin" if on_host else "nvidia-device-plugin" if containers else "device-plugin"
+    if dra is not None and dra.enabled:
+        return "host-dra" if on_host else "dra"
+    return "none"

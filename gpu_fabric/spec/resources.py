@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gpu_fabric.spec import names, roles
+from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.publishing import PARTITION_SIZES
-
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
 
 __all__ = [
     "DRA_DRIVER",
@@ -30,7 +27,10 @@ NVIDIA_GPU = "nvidia.com/gpu"
 
 @dataclass(frozen=True)
 class Resources:
-    """`gpus` is set outside shared mode, `partitions` (by size) inside it, and `counter` with flexible partitions."""
+    """The names of a pool's extended resources.
+
+    `gpus` is set outside shared mode, `partitions` (by size) inside it, and `counter` with flexible partitions.
+    """
 
     gpus: str | None
     partitions: dict[int, str]
@@ -46,7 +46,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Clash:
-    """Pool `pool` claims a name that the earlier pool `other` has. `path` is the key of `pool` to change."""
+    """A name that both `pool` and the earlier pool `other` claim. `path` is the key of `pool` to change."""
 
     pool: str
     other: str
@@ -54,17 +54,17 @@ class Clash:
     message: str
 
 
-def base_name(pool: "PoolSpec") -> str:
+def base_name(pool: PoolKeys) -> str:
     return pool.device_plugin.resource_name or f"{names.GROUP}/{pool.name}"
 
 
-def layout_sizes(pool: "PoolSpec") -> tuple[int, ...]:
+def layout_sizes(pool: PoolKeys) -> tuple[int, ...]:
     """The partition sizes that the pool offers whenever it is in shared mode."""
     layout = pool.device_plugin.partitions
     return PARTITION_SIZES if layout == "flexible" else tuple(sorted(set(layout)))
 
 
-def reserved(pool: "PoolSpec") -> Resources:
+def reserved(pool: PoolKeys) -> Resources:
     """Every name that our device plugin could offer for the pool, in any mode and with any layout."""
     if pool.workload == "container" or pool.device_plugin.enabled is False:
         return Resources(None, {}, None, None, None)
@@ -73,7 +73,7 @@ def reserved(pool: "PoolSpec") -> Resources:
     return Resources(base, partitions, f"{base}-slots", f"{base}-nvswitch", f"{base}-audio")
 
 
-def resources(pool: "PoolSpec") -> Resources:
+def resources(pool: PoolKeys) -> Resources:
     """The extended resources that our device plugin offers for the pool."""
     if roles.publisher(pool) != "device-plugin":
         return Resources(None, {}, None, None, None)
@@ -84,18 +84,18 @@ def resources(pool: "PoolSpec") -> Resources:
     return Resources(None, {size: every.partitions[size] for size in layout_sizes(pool)}, counter, None, None)
 
 
-def device_class(pool: "PoolSpec") -> str:
+def device_class(pool: PoolKeys) -> str:
     """The DeviceClass that a DraDriver creates for the pool."""
     return f"{pool.name}.{names.GROUP}"
 
 
-def clashes(pools: Iterable["PoolSpec"]) -> Iterator[Clash]:
+def clashes(pools: Iterable[PoolKeys]) -> Iterator[Clash]:
     """Names that would mean two things. Give the older pools first.
 
     Pools may share a resource name if their partitions agree, as a pool does with its successor while it is renamed.
     """
-    owners: dict[str, PoolSpec] = {}
-    class_owner: PoolSpec | None = None
+    owners: dict[str, PoolKeys] = {}
+    class_owner: PoolKeys | None = None
     for pool in pools:
         own_names = reserved(pool).all()
         found = (_clash(pool, owners[name], name) for name in own_names if name in owners)
@@ -111,7 +111,7 @@ def clashes(pools: Iterable["PoolSpec"]) -> Iterator[Clash]:
                 yield Clash(pool.name, class_owner.name, ("dra", "standardDeviceClasses"), fix)
 
 
-def _clash(pool: "PoolSpec", other: "PoolSpec", name: str) -> Clash | None:
+def _clash(pool: PoolKeys, other: PoolKeys, name: str) -> Clash | None:
     if base_name(pool) != base_name(other):
         fix = f"{name} is also a resource of pool {other.name}; rename the pool, or set another resourceName"
         return Clash(pool.name, other.name, ("devicePlugin", "resourceName"), fix)

@@ -1,33 +1,42 @@
-"""Who publishes a pool's GPUs, and who binds them. Every other module asks here."""
+"""Who publishes a pool's GPUs and who binds them, for the rules and for `plan.resolve`. Other code reads the plan."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.fabric import DriverSource, FabricManagerSettings, FabricMode
+from gpu_fabric.spec.pool_keys import PoolKeys
+from gpu_fabric.spec.publishing import Publisher as Publisher
+from gpu_fabric.spec.publishing import choose_publisher
 
-Publisher = Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
 Binder = Literal["agent", "publisher", "none"]
 
 
-def fabric_mode(pool: "PoolSpec") -> Literal["full-passthrough", "shared-nvswitch", "vgpu"]:
+def fabric_mode(pool: PoolKeys) -> FabricMode:
     return pool.fabric_manager.mode if pool.fabric_manager else "full-passthrough"
 
 
-def publisher(pool: "PoolSpec") -> Publisher:
-    """Unset, the device plugin is on and DRA is off. With both on, the device plugin wins."""
+def driver_source(pool: PoolKeys) -> DriverSource:
+    return pool.fabric_manager.driver_source if pool.fabric_manager else "host"
+
+
+def publisher(pool: PoolKeys) -> Publisher:
     if fabric_mode(pool) == "vgpu":
         return "none"
-    containers = pool.workload == "container"
-    on_host = containers and pool.node_image is not None and pool.node_image.has_host_publishers
-    if pool.device_plugin.enabled is not False:
-        return "host-device-plugin" if on_host else "nvidia-device-plugin" if containers else "device-plugin"
-    if pool.dra is not None and pool.dra.enabled:
-        return "host-dra" if on_host else "dra"
-    return "none"
+    return choose_publisher(
+        pool.device_plugin,
+        pool.dra,
+        containers=pool.workload == "container",
+        host_has_publishers=pool.node_image is not None and pool.node_image.has_host_publishers,
+    )
 
 
-def binder(pool: "PoolSpec") -> Binder:
+def binder(pool: PoolKeys) -> Binder:
     """Who moves the GPUs to vfio. With `none` they stay on NVIDIA's driver."""
     if pool.workload == "container" or fabric_mode(pool) == "vgpu":
         return "none"
     return "publisher" if publisher(pool) == "dra" else "agent"
+
+
+def host_settings(pool: PoolKeys) -> FabricManagerSettings | None:
+    """The Fabric Manager settings that the nodes apply: none without a policy, or where a VM gets the whole board."""
+    whole_board = binder(pool) == "agent" and fabric_mode(pool) == "full-passthrough"
+    return None if whole_board else pool.fabric_manager

@@ -42,6 +42,7 @@ _DRA_RELEASES = (
         unbinds_audio=True,
     ),
 )
+OLDEST_DRA_RELEASE = _DRA_RELEASES[0]
 
 
 def minor_of(version: str) -> tuple[int, int]:

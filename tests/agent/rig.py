@@ -16,7 +16,7 @@ from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.manifests.driver import driver_objects
 from gpu_fabric.spec import PoolSpec
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from tests.clock import SkippingClock
 
 BASE = "gpu-fabric.io/hgx"
@@ -36,7 +36,7 @@ def pod(name, limits=None, namespace="tenant", **spec):
 
 
 def container_of(spec):
-    daemon_set = driver_objects(spec.name, spec.fabric_manager, Placement())["daemonset"]
+    daemon_set = driver_objects(spec.name, spec.fabric_manager, DeploymentOptions())["daemonset"]
     return daemon_set["spec"]["template"]["spec"]["containers"][0]
 
 

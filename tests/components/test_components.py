@@ -13,6 +13,7 @@ from pulumi.runtime.sync_await import _sync_await
 
 from gpu_fabric.manifests.cluster import render
 from gpu_fabric.spec import ClusterSpec, names
+from gpu_fabric.spec.base.marks import PLACEHOLDER
 from pulumi_gpu_fabric import DraDriver, FabricManagerPolicy, GpuPassthroughCluster, GpuPool
 
 POOL = {"name": "hgx", "node_selector": {"example.com/pool": "hgx"}}
@@ -176,6 +177,27 @@ def test_an_unknown_image_still_previews_every_resource_and_the_pools_output(run
     assert engine.result["hgx"]["name"] == "hgx"
 
 
+def test_only_the_metadata_that_a_secret_went_into_is_secret(run):
+    named_like_a_placeholder = POOL | {"name": PLACEHOLDER, "workload": "container"}
+    engine = run(lambda: cluster(named_like_a_placeholder, namespace=pulumi.Output.secret("hush")).status)
+    metadata = engine.requests[f"gpus-pool-{PLACEHOLDER}-device-plugin"].object["metadata"]
+    assert metadata["name"] == f"gpu-fabric-plugin-{PLACEHOLDER}"
+    assert rpc._special_secret_sig in metadata["namespace"].values()
+    assert rpc._special_secret_sig in engine.requests["gpus-namespace"].object["metadata"]["name"].values()
+
+
+def test_one_feature_gate_may_be_an_output(run):
+    dra = {"enabled": True, "feature_gates": {"TimeSlicingSettings": pulumi.Output.from_input(True)}}
+    engine = run(lambda: cluster(FULL | {"dra": dra}).status)
+    assert "TimeSlicingSettings=true" in json.dumps(engine.inputs["gpus-pool-hgx-dra-daemonset"])
+
+
+def test_warnings_wait_for_the_dra_image_whose_tag_they_read(run):
+    dra = {"enabled": True, "version": "v0.5.0", "image": pulumi.Output.from_input("a.io/dra:v0.4.1")}
+    (warning,) = run(lambda: cluster(FULL | {"dra": dra}).status).logs
+    assert "is tagged v0.4.1" in warning
+
+
 def test_an_output_that_decides_what_exists_is_reported_with_the_other_mistakes(run):
     with pytest.raises(pulumi.RunError) as caught:
         run(lambda: cluster(POOL | {"workload": pulumi.Output.from_input("kata"), "max_failed": -1}))
@@ -228,7 +250,7 @@ def test_an_explicit_provider_that_only_writes_files_shows_by_its_empty_reads(ru
         run(lambda: DraDriver("dra", pool="hgx").status, status=None)
 
 
-def test_companions_on_their_own_follow_the_live_pool(run):
+def test_attachments_on_their_own_follow_the_live_pool(run):
     def program():
         policy = FabricManagerPolicy("nvlink", pool="hgx", **SHARED)
         return [policy.status, DraDriver("dra", {"pool": pulumi.Output.from_input("hgx"), "enabled": True}).status]

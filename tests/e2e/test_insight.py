@@ -19,7 +19,7 @@ from gpu_fabric.manifests.guest import vm as vm_manifests
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.e2e.stacks import CLUSTER_PROGRAM, pool
 from tests.insight import prometheus
-from tests.publishers.schemas import open_crd
+from tests.manifests.schemas import open_crd
 
 pytestmark = pytest.mark.lab
 

@@ -12,9 +12,9 @@ from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.e2e.stacks import diagnostics, node_status, pool, pool_status
-from tests.publishers.declarations import DRA, SHARED
-from tests.publishers.schemas import launcher_pod
-from tests.publishers.witness import Witness, publishers, slices
+from tests.e2e.witness import Witness, publishers, slices
+from tests.manifests.schemas import launcher_pod
+from tests.spec.declarations import DRA, SHARED
 
 pytestmark = pytest.mark.lab
 

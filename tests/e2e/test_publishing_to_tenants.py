@@ -9,8 +9,8 @@ from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
 from tests.e2e.stacks import pool
-from tests.publishers.declarations import DRA, SHARED
-from tests.publishers.schemas import check_vm, kubevirt_crd, launcher_pod, open_crd
+from tests.manifests.schemas import check_vm, kubevirt_crd, launcher_pod, open_crd
+from tests.spec.declarations import DRA, SHARED
 
 pytestmark = pytest.mark.lab
 

@@ -2,7 +2,7 @@ import pytest
 
 from gpu_fabric.manifests.driver import driver_daemon_set_name, driver_label, driver_objects
 from gpu_fabric.spec import PoolSpec, SpecError
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
 IMAGE = {"version": "595.91.07", "os": "ubuntu24.04"}
@@ -17,7 +17,7 @@ def pool(fabric_manager, **keys):
 
 
 def pod_of(settings):
-    objects = driver_objects("hgx", FabricManagerSettings.parse(settings), Placement())
+    objects = driver_objects("hgx", FabricManagerSettings.parse(settings), DeploymentOptions())
     return objects["daemonset"]["spec"]["template"]["spec"]
 
 
@@ -34,7 +34,7 @@ def test_the_source_follows_from_the_keys(driver, source):
     settings = FabricManagerSettings.parse({"driver": driver})
     assert settings.driver_source == source
     assert FabricManagerSettings.parse(settings.to_data()) == settings
-    assert bool(driver_objects("hgx", settings, Placement())) == (source == "container")
+    assert bool(driver_objects("hgx", settings, DeploymentOptions())) == (source == "container")
 
 
 def test_typed_settings_become_the_documented_numbers():
@@ -113,7 +113,7 @@ def test_the_daemon_set_sets_the_mode_and_waits_to_be_deleted():
     settings = FabricManagerSettings.parse(
         SHARED | {"driver": IMAGE, "extraConfig": {"LOG_FILE_NAME": "/$(NODE_NAME)"}}
     )
-    spec = driver_objects("hgx", settings, Placement())["daemonset"]["spec"]
+    spec = driver_objects("hgx", settings, DeploymentOptions())["daemonset"]["spec"]
     (container,) = spec["template"]["spec"]["containers"]
     env = {entry["name"]: entry.get("value") for entry in container["env"]}
     assert spec["updateStrategy"] == {"type": "OnDelete"}

@@ -11,7 +11,7 @@ from gpu_fabric.manifests.cluster import render, stage
 from gpu_fabric.manifests.installation import access
 from gpu_fabric.manifests.installation import objects as installation
 from gpu_fabric.spec import ClusterSpec, names
-from tests.publishers.declarations import DRA
+from tests.spec.declarations import DRA
 
 pytestmark = pytest.mark.lab
 

@@ -50,11 +50,12 @@ def load(tmp_path):
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-32-le"),
         f"# mine\n---\n{CLEAN}---\n",
         CLEAN.replace("maxUnavailable: 2", "<<: {maxUnavailable: 2, name: other}"),
         json.dumps(DATA, indent="\t"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_as_people_save_it_means_what_was_typed(load, content):
     assert load(content) == files.ClusterSpec.parse(DATA)

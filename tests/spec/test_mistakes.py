@@ -1,6 +1,7 @@
 import pytest
+from pydantic import ValidationError
 
-from gpu_fabric.spec import ClusterSpec, SpecError
+from gpu_fabric.spec import ClusterSpec, PoolSpec, SpecError
 
 POOL = {"name": "hgx", "nodeSelector": {"example.com/pool": "hgx"}}
 
@@ -77,3 +78,11 @@ def test_overlapping_selectors_warn():
     assert [str(each).split(";")[0] for each in cluster.warnings()] == [
         "pools[1].nodeSelector: overlaps the selector of pool hgx"
     ]
+
+
+@pytest.mark.parametrize("context", [{"user": "me"}, {"provisional": True}, True])
+def test_a_callers_own_pydantic_context_skips_no_rule(context):
+    data = POOL | {"workload": "kata", "devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
+    with pytest.raises(ValidationError, match="cannot serve the workload kata"):
+        PoolSpec.model_validate(data, context=context)
+    assert PoolSpec.parse(data, provisional=True).workload == "kata"

@@ -1,10 +1,11 @@
-"""What the components export for each pool. `spec.vm_pool` reads it back in a tenant's stack."""
+"""What the components export for each pool. `spec.guest.pool` reads it back in a tenant's stack."""
 
 from dataclasses import asdict
 
 from gpu_fabric.manifests import kubevirt
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.spec import resources, roles
+from gpu_fabric.plan.resolve import resolve
+from gpu_fabric.spec import resources
 from gpu_fabric.spec.guest.pool import FORMAT_VERSION
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -15,24 +16,23 @@ _GPU_TAINT = {"key": resources.NVIDIA_GPU, "operator": "Exists", "effect": "NoSc
 
 
 def pool_output(pool: PoolSpec) -> Object:
-    """Plain data with text keys and no nulls, so that it comes through a stack reference as it went in."""
-    publisher = roles.publisher(pool)
-    offered = asdict(resources.resources(pool))
+    """A pool's output. It has text keys and no nulls, so that it comes through a stack reference as it went in."""
+    group = resolve(pool).primary
+    offered = asdict(group.resources)
     offered["partitions"] = {str(size): name for size, name in offered["partitions"].items()}
-    if publisher in ("nvidia-device-plugin", "host-device-plugin"):
-        offered["gpus"] = resources.NVIDIA_GPU
+    offered["gpus"] = group.publisher.fixed_resource or offered["gpus"]
     return {
         "formatVersion": FORMAT_VERSION,
         "name": pool.name,
         "workload": pool.workload,
-        "publisher": publisher,
-        "fabricMode": roles.fabric_mode(pool),
+        "publisher": group.publisher.name,
+        "fabricMode": group.fabric_mode,
         "architecture": "arm64" if pool.node_image is not None and pool.node_image.is_arm else "amd64",
         # Not the controller's pool label: an autoscaler knows only the labels that a node is born with.
         "nodeSelector": dict(pool.node_selector),
         "tolerations": [dict(_GPU_TAINT)],
         "resources": {key: value for key, value in offered.items() if value},
-        **({"deviceClass": resources.device_class(pool)} if publisher in ("dra", "host-dra") else {}),
+        **({"deviceClass": group.device_class} if group.device_class else {}),
         "kubevirt": {
             "featureGates": kubevirt.feature_gates([pool]),
             "pciHostDevices": kubevirt.pci_host_devices([pool]),

@@ -2,6 +2,7 @@
 
 from gpu_fabric.manifests.common import Object, revision
 from gpu_fabric.manifests.publishers import dra_classes
+from gpu_fabric.plan.publishers import PUBLISHERS, Interface
 from gpu_fabric.spec import names
 from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 from gpu_fabric.spec.resources import DRA_DRIVER
@@ -13,12 +14,12 @@ _CLAIM = "gpus"
 
 
 def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[str, Object]:
-    """By role: "virtual-machine", and on a DRA pool "claim-template"."""
+    """A VM's objects by role: "virtual-machine", and on a DRA pool "claim-template"."""
     name = vm.name or default_name
     labels = vm.labels | {VM_LABEL: name}
     metadata: Object = {"name": name, "labels": labels} | ({"namespace": vm.namespace} if vm.namespace else {})
     disks = _volumes(vm, name)
-    instance = _placement(vm) | {
+    instance = _scheduling(vm) | {
         "domain": _domain(vm, list(disks)),
         # A VM with a host device cannot migrate, and a cluster-wide LiveMigrate would block every drain.
         "evictionStrategy": "None",
@@ -27,7 +28,7 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
         "architecture": vm.pool.architecture,
     }
     objects = {}
-    if vm.pool.publisher == "dra":
+    if uses_claims(vm):
         claim = _claim(vm)
         # A template cannot be changed, so another claim needs another name.
         template = f"{name}-{_CLAIM}-{revision(claim)[:8]}"
@@ -45,6 +46,11 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
     return objects | {"virtual-machine": machine}
 
 
+def uses_claims(vm: VirtualMachineSpec) -> bool:
+    """Whether the VM asks for its GPUs with a ResourceClaim."""
+    return PUBLISHERS[vm.pool.publisher].interface is Interface.DRA
+
+
 def kata_pod_spec(pod: KataPodSpec) -> Object:
     """The `spec` of a Pod, or of a workload's pod template."""
     offered = pod.pool.resources
@@ -55,13 +61,13 @@ def kata_pod_spec(pod: KataPodSpec) -> Object:
     container: Object = {"name": "main", "image": pod.image, "resources": {"limits": limits}}
     if pod.command:
         container["command"] = list(pod.command)
-    spec = _placement(pod) | {"runtimeClassName": pod.runtime_class_name, "containers": [container]}
+    spec = _scheduling(pod) | {"runtimeClassName": pod.runtime_class_name, "containers": [container]}
     if pod.image_pull_secret:
         spec["imagePullSecrets"] = [{"name": pod.image_pull_secret}]
     return spec
 
 
-def _placement(guest: VirtualMachineSpec | KataPodSpec) -> Object:
+def _scheduling(guest: VirtualMachineSpec | KataPodSpec) -> Object:
     return {
         "nodeSelector": guest.pool.node_selector | guest.node_selector,
         "tolerations": [each.to_data() for each in dict.fromkeys((*guest.pool.tolerations, *guest.tolerations))],
@@ -113,7 +119,7 @@ def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
 
 def _host_devices(vm: VirtualMachineSpec) -> Object:
     offered = vm.pool.resources
-    if vm.pool.publisher == "dra":
+    if uses_claims(vm):
         return {"gpus": [{"name": name, "claimName": _CLAIM, "requestName": name} for name in _gpu_names(vm)]}
     lists = {
         "gpus": [{"name": name, "deviceName": _gpu_resource(vm)} for name in _gpu_names(vm)],
@@ -140,7 +146,7 @@ def _volumes(vm: VirtualMachineSpec, name: str) -> dict[str, Object]:
 
 
 def _as_cloud_init_reads_it(text: str) -> str:
-    """cloud-init ignores user data behind a byte order mark, and a script cannot start with `#!/bin/sh\\r`."""
+    """The text without a byte order mark, behind which cloud-init ignores it, or CRLF, which breaks a `#!` line."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 

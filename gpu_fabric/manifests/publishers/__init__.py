@@ -1,10 +1,11 @@
 """The objects that each publisher of a pool needs."""
 
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.manifests.publishers import dra, nvidia_plugin, requests
+from gpu_fabric.manifests.publishers import nvidia_plugin, requests
 from gpu_fabric.manifests.publishers.dra import dra_mismatch, dra_objects
-from gpu_fabric.spec import resources, roles
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.plan.resolve import resolve
+from gpu_fabric.spec import resources
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
 
 __all__ = ["device_plugin_objects", "dra_mismatch", "dra_objects", "publisher_daemon_set_name"]
@@ -12,16 +13,10 @@ __all__ = ["device_plugin_objects", "dra_mismatch", "dra_objects", "publisher_da
 
 def publisher_daemon_set_name(pool: PoolSpec) -> str | None:
     """The DaemonSet that publishes the pool. None where the agent does, or the OS, or nothing."""
-    match roles.publisher(pool):
-        case "dra":
-            return dra.daemon_set_name(pool)
-        case "nvidia-device-plugin":
-            return nvidia_plugin.daemon_set_name(pool)
-        case _:
-            return None
+    return resolve(pool).primary.daemon_set
 
 
-def device_plugin_objects(pool: PoolSpec, placement: Placement) -> dict[str, Object]:
+def device_plugin_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
     """A GpuPool's children, by role. They depend on neither `fabric_manager` nor `dra`, which may live elsewhere."""
     if pool.workload != "container":
         return requests.request_policies(pool) if resources.reserved(pool).partitions else {}

@@ -16,10 +16,11 @@ from gpu_fabric.manifests.common import (
 )
 from gpu_fabric.manifests.publishers import dra_classes
 from gpu_fabric.manifests.publishers.dra_classes import COMPONENT
+from gpu_fabric.plan.dra import resolve_dra
+from gpu_fabric.plan.publishers import NVIDIA_DRA
 from gpu_fabric.spec import names, roles, versions
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
-from gpu_fabric.spec.publishing import DraSettings
 from gpu_fabric.spec.resources import DRA_DRIVER
 
 _RENDERED_FOR_ANNOTATION = f"{names.GROUP}/rendered-for"
@@ -37,21 +38,17 @@ _RULES = [
 ]
 
 
-def daemon_set_name(pool: PoolSpec) -> str:
-    return f"gpu-fabric-dra-{pool.name}"
-
-
-def dra_objects(pool: PoolSpec, placement: Placement) -> dict[str, Object]:
+def dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
     """A DraDriver's children, by role. Only `pool.dra` decides which roles there are.
 
     They outlive `enabled: false`: a node keeps its driver pod until its last VM has ended.
     """
     if pool.dra is None:
         return {}
-    name, namespace = daemon_set_name(pool), placement.namespace
+    name, namespace = NVIDIA_DRA.daemon_set_name(pool.name), placement.namespace
     role, role_binding = grant(name, COMPONENT, namespace, _RULES)
     policy, policy_binding = admission_policy(name, COMPONENT, _own_slices_only(name, namespace))
-    pod = _pod(pool, pool.dra, placement)
+    pod = _pod(pool, placement)
     plugin = daemon_set(name, COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, {"type": "OnDelete"})
     plugin["metadata"]["annotations"] = {_RENDERED_FOR_ANNOTATION: json.dumps(_pool_facts(pool))}
     return {
@@ -68,12 +65,13 @@ def dra_objects(pool: PoolSpec, placement: Placement) -> dict[str, Object]:
 
 def dra_mismatch(pool: PoolSpec, daemon_set: Object) -> str | None:
     """Why the live DaemonSet does not suit the pool as it is now, with the fix. None where it does."""
+    name = NVIDIA_DRA.daemon_set_name(pool.name)
     fix = f"run `pulumi up` in the stack that declares the DraDriver of pool {pool.name}"
     annotations = daemon_set.get("metadata", {}).get("annotations") or {}
     try:
         rendered = dict(json.loads(annotations[_RENDERED_FOR_ANNOTATION]))
     except (KeyError, TypeError, ValueError):
-        return f"DaemonSet {daemon_set_name(pool)} has no readable annotation {_RENDERED_FOR_ANNOTATION}; {fix}"
+        return f"DaemonSet {name} has no readable annotation {_RENDERED_FOR_ANNOTATION}; {fix}"
     changes = [
         f"{key} {rendered.get(key, 'unknown')} (now {now})"
         for key, now in _pool_facts(pool).items()
@@ -81,7 +79,7 @@ def dra_mismatch(pool: PoolSpec, daemon_set: Object) -> str | None:
     ]
     if any(change.startswith("fabricManager") for change in changes):
         fix += ". A pool's `dra` key cannot see a FabricManagerPolicy that is declared on its own: declare both one way"
-    return f"DaemonSet {daemon_set_name(pool)} was rendered for {', '.join(changes)}; {fix}" if changes else None
+    return f"DaemonSet {name} was rendered for {', '.join(changes)}; {fix}" if changes else None
 
 
 def _pool_facts(pool: PoolSpec) -> dict[str, str]:
@@ -89,35 +87,15 @@ def _pool_facts(pool: PoolSpec) -> dict[str, str]:
     return {
         "workload": pool.workload,
         "fabricManager.mode": roles.fabric_mode(pool),
-        "fabricManager.driver.source": _driver_source(pool),
-        "driver root": _driver_root(pool),
+        "fabricManager.driver.source": roles.driver_source(pool),
+        "driver root": resolve_dra(pool).driver_root,
         "devices": " ".join(pool.devices.ids or pool.devices.addresses or ("all",)),
     }
 
 
-def _driver_source(pool: PoolSpec) -> str:
-    return pool.fabric_manager.driver_source if pool.fabric_manager else "host"
-
-
-def _driver_root(pool: PoolSpec) -> str:
-    if pool.dra is not None and pool.dra.driver_root:
-        return pool.dra.driver_root
-    if _driver_source(pool) != "host":
-        return paths.CONTAINER_DRIVER_ROOT
-    return "/usr/local" if pool.node_image is not None and pool.node_image.os == "talos" else "/"
-
-
-def _feature_gates(pool: PoolSpec, dra: DraSettings) -> dict[str, bool]:
-    gates = dict(dra.feature_gates)
-    if pool.workload != "container":
-        gates |= {versions.PASSTHROUGH_GATE: True, versions.METADATA_GATE: True}
-    if roles.fabric_mode(pool) == "shared-nvswitch":
-        gates[versions.PARTITION_GATE] = True
-    return dict(sorted(gates.items()))
-
-
-def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
-    root, gates = _driver_root(pool), _feature_gates(pool, dra)
+def _pod(pool: PoolSpec, options: DeploymentOptions) -> Object:
+    dra = resolve_dra(pool)
+    root, gates = dra.driver_root, dra.feature_gates
     shared_env = {
         "NVIDIA_DRIVER_ROOT": root,
         "NVIDIA_VISIBLE_DEVICES": "void",
@@ -128,8 +106,8 @@ def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
         "CDI_ROOT": _CDI,
         "HEALTHCHECK_PORT": str(_HEALTH_PORT),
         "HTTP_ENDPOINT": ":8080",
-        "IMAGE_NAME": dra.driver_image,
-        "IMAGE_PULL_POLICY": placement.image_pull_policy,
+        "IMAGE_NAME": dra.image,
+        "IMAGE_PULL_POLICY": options.image_pull_policy,
         "METRICS_PATH": "/metrics",
         "NVIDIA_MIG_CONFIG_DEVICES": "all",
     }
@@ -151,16 +129,16 @@ def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
         ]
     if versions.PARTITION_GATE in gates:
         # Beside the GPU Operator, use the path through the driver's root that NVIDIA's own guide gives.
-        inside_driver = _driver_source(pool) == "gpu-operator" or root == "/"
+        inside_driver = roles.driver_source(pool) == "gpu-operator" or root == "/"
         env["NVIDIA_FABRICMANAGER_UNIX_SOCKET"] = f"{'/driver-root' if inside_driver else ''}{paths.SOCKET}"
         if not inside_driver:
             mounts.append(_host_mount("fabric-manager", paths.RUN_DIR))
     # A driver container mounts its root after this pod has started, which only the parent folder shows.
-    options: Object = {"readOnly": True} if root == "/" else {"mountPropagation": "HostToContainer"}
-    parent = _host_mount("driver-root-parent", posixpath.dirname(root), "/driver-root-parent", **options)
+    access: Object = {"readOnly": True} if root == "/" else {"mountPropagation": "HostToContainer"}
+    parent = _host_mount("driver-root-parent", posixpath.dirname(root), "/driver-root-parent", **access)
     probe = {"grpc": {"port": _HEALTH_PORT, "service": "liveness"}, "timeoutSeconds": 10}
     common = {
-        "image": dra.driver_image,
+        "image": dra.image,
         "securityContext": {"privileged": True},
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
     }
@@ -184,7 +162,7 @@ def _pod(pool: PoolSpec, dra: DraSettings, placement: Placement) -> Object:
         "volumeMounts": [mount for _, mount in mounts],
     }
     return {
-        "serviceAccountName": daemon_set_name(pool),
+        "serviceAccountName": NVIDIA_DRA.daemon_set_name(pool.name),
         "initContainers": [wait_for_driver],
         "containers": [plugin],
         "volumes": [volume for volume, _ in (*mounts, parent)],

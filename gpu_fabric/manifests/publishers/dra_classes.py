@@ -3,10 +3,11 @@
 import json
 
 from gpu_fabric.manifests.common import Object, kube_object
+from gpu_fabric.plan.publishers import NVIDIA_DRA
 from gpu_fabric.spec.pool import PoolSpec
 from gpu_fabric.spec.resources import DRA_DRIVER, device_class
 
-COMPONENT = "dra-driver"
+COMPONENT = NVIDIA_DRA.component
 DRA_API = "resource.k8s.io/v1"
 
 _STANDARD_CLASSES = {"gpu": DRA_DRIVER, "vfio": f"vfio.{DRA_DRIVER}", "mig": "mig.nvidia.com"}
@@ -15,7 +16,7 @@ _STANDARD = "device.attributes['resource.kubernetes.io']"
 
 
 def vfio_config() -> Object:
-    """What KubeVirt needs: the group's device node, and /dev/vfio/vfio beside it."""
+    """The device configuration that KubeVirt needs: the group's device node, and /dev/vfio/vfio beside it."""
     parameters = {
         "apiVersion": "resource.nvidia.com/v1beta1",
         "kind": "VfioDeviceConfig",
@@ -25,7 +26,7 @@ def vfio_config() -> Object:
 
 
 def pool_class(pool: PoolSpec) -> Object:
-    """The driver publishes every GPU of a node, so the class is what honours the pool's `devices`."""
+    """The pool's DeviceClass. The driver publishes every GPU of a node, so this is what honours `devices`."""
     device_type = "gpu" if pool.workload == "container" else "vfio"
     tests = [_is_type(device_type)]
     # Reading an attribute that a device lacks is a scheduling error, not a mismatch.

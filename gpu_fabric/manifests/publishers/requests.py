@@ -138,8 +138,8 @@ def _what_it_is(pool: PoolSpec, size: int) -> str:
 
 def _limits(pool: PoolSpec, size: int) -> str:
     every = resources.reserved(pool)
-    wanted = [every.partitions[size], *([every.counter] if _is_flexible(pool) else [])]
-    return "{" + ", ".join(f"{name}: {size}" for name in wanted) + "}"
+    asked = [every.partitions[size], *([every.counter] if _is_flexible(pool) else [])]
+    return "{" + ", ".join(f"{name}: {size}" for name in asked) + "}"
 
 
 def _choices(pool: PoolSpec) -> str:

@@ -35,14 +35,17 @@ def look_up_ami(
     """
     image = pool_needs(pool).image
     folder = ssm_folder(image, kubernetes_release(image, kubernetes_version), prefix)
-    wanted = [f"{folder}/image_id", f"{folder}/{'image_version' if image.os == 'bottlerocket' else 'release_version'}"]
+    parameters = [
+        f"{folder}/image_id",
+        f"{folder}/{'image_version' if image.os == 'bottlerocket' else 'release_version'}",
+    ]
     with clients.client("ssm", session) as ssm:
-        found = {each["Name"]: each["Value"] for each in ssm.get_parameters(Names=wanted)["Parameters"]}
+        found = {each["Name"]: each["Value"] for each in ssm.get_parameters(Names=parameters)["Parameters"]}
         region = ssm.meta.region_name
-    for name in wanted:
+    for name in parameters:
         if name not in found:
             _refuse(("nodeImage",), f"has no AMI in {region}: SSM lacks {name}; check the variant, version and cpu")
-    return Ami(found[wanted[0]], found[wanted[1]], wanted[0])
+    return Ami(found[parameters[0]], found[parameters[1]], parameters[0])
 
 
 def kubernetes_release(image: NodeImageSettings, given: str | None) -> str | None:

@@ -6,8 +6,10 @@ from typing import Any
 
 from gpu_fabric.node_image.aws import clients
 from gpu_fabric.node_image.rendering import Pool
-from gpu_fabric.spec import PoolSpec, Problem, SpecError, roles
+from gpu_fabric.plan.resolve import resolve
+from gpu_fabric.spec import PoolSpec, Problem, SpecError
 from gpu_fabric.spec.node_image import NodeImageSettings
+from gpu_fabric.spec.pool_keys import PoolKeys
 
 _PATH = ("instance_types",)
 _MOST = 20  # EKS's limit for one node group
@@ -52,7 +54,7 @@ def tidy(instance_types: str | Sequence[str]) -> list[str]:
     return names
 
 
-def problems_by_name(pool: PoolSpec, names: list[str]) -> Iterator[Problem]:
+def problems_by_name(pool: PoolKeys, names: list[str]) -> Iterator[Problem]:
     """What a type's name tells without asking EC2."""
     for name in names:
         if pool.workload != "container" and "metal" not in name:
@@ -79,14 +81,14 @@ def _describe(ec2: Any, name: str) -> Description | None:
         raise
 
 
-def _unfit(pool: PoolSpec, description: Description) -> str | None:
+def _unfit(pool: PoolKeys, description: Description) -> str | None:
     processor = description.get("ProcessorInfo", {})
     if not any(gpu.get("Manufacturer") == "NVIDIA" for gpu in description.get("GpuInfo", {}).get("Gpus", [])):
         return "has no NVIDIA GPU"
     hosts_vms = description.get("BareMetal") or "nested-virtualization" in processor.get("SupportedFeatures", [])
     if pool.workload != "container" and not hosts_vms:
         return _NO_VMS
-    if roles.fabric_mode(pool) == "shared-nvswitch" and description["InstanceType"].startswith("g"):
+    if resolve(pool).primary.fabric_mode == "shared-nvswitch" and description["InstanceType"].startswith("g"):
         return "has no NVSwitch, which the mode shared-nvswitch needs"
     if (image := pool.node_image) is None:
         return None

@@ -49,7 +49,7 @@ def karpenter_objects(
     Subnets and security groups are those tagged karpenter.sh/discovery=`cluster_name`; `role` is the nodes' IAM role.
     `replicas` keeps that many nodes. The other arguments are those of `managed_node_group`.
     """
-    settled = launch.settle(
+    resolved = launch.resolve(
         pool,
         instance_types,
         kubernetes_version=kubernetes_version,
@@ -58,10 +58,10 @@ def karpenter_objects(
         look_up=look_up,
         session=session,
     )
-    needs = settled.needs
+    needs = resolved.needs
     # A --register-with-taints of ours would replace Karpenter's own.
     image = launch.render_for_ec2(replace(needs, labels={}, taints=()), user_data, joined_by="Karpenter")
-    problems = [*_argument_problems(cluster_name, role, replicas), *_selector_problems(settled), *_replaced(image)]
+    problems = [*_argument_problems(cluster_name, role, replicas), *_selector_problems(resolved), *_replaced(image)]
     if problems:
         raise SpecError(problems, f"pool {needs.pool.name}")
     if replicas is None and needs.pool.workload != "container":
@@ -71,7 +71,7 @@ def karpenter_objects(
     discovery = {"karpenter.sh/discovery": cluster_name}
     node_class = {
         "amiFamily": "Bottlerocket" if image.os == "bottlerocket" else "AL2023",
-        "amiSelectorTerms": [_ami_term(settled)],
+        "amiSelectorTerms": [_ami_term(resolved)],
         "role": role,
         "securityGroupSelectorTerms": [{"tags": dict(discovery)}],
         "subnetSelectorTerms": [{"tags": dict(discovery)}],
@@ -83,30 +83,30 @@ def karpenter_objects(
             "apiVersion": "karpenter.sh/v1",
             "kind": "NodePool",
             "metadata": {"name": name},
-            "spec": _node_pool(settled, name, replicas),
+            "spec": _node_pool(resolved, name, replicas),
         },
         image,
     )
 
 
-def _ami_term(settled: launch.Launch) -> dict[str, str]:
+def _ami_term(resolved: launch.Launch) -> dict[str, str]:
     """Never an alias, which picks the NVIDIA variant whatever the pool says."""
-    if settled.ami:
-        return {"id": settled.ami.id}
-    return {"ssmParameter": f"{amis.ssm_folder(settled.needs.image, settled.kubernetes_version)}/image_id"}
+    if resolved.ami:
+        return {"id": resolved.ami.id}
+    return {"ssmParameter": f"{amis.ssm_folder(resolved.needs.image, resolved.kubernetes_version)}/image_id"}
 
 
-def _node_pool(settled: launch.Launch, name: str, replicas: int | None) -> dict[str, Any]:
-    needs = settled.needs
+def _node_pool(resolved: launch.Launch, name: str, replicas: int | None) -> dict[str, Any]:
+    needs = resolved.needs
     selected = {key: [value] for key, value in needs.pool.node_selector.items() if who_sets(key) == "platform"}
     selected.pop(_POOL_LABEL, None)
-    required = {"karpenter.sh/capacity-type": ["on-demand"], _TYPE_LABEL: settled.instance_types} | selected
+    required = {"karpenter.sh/capacity-type": ["on-demand"], _TYPE_LABEL: resolved.instance_types} | selected
     template = {
         "expireAfter": "Never",
         "nodeClassRef": {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": name},
         "requirements": [{"key": key, "operator": "In", "values": values} for key, values in sorted(required.items())],
         "startupTaints": [taint.to_data() for taint in needs.taints],
-        "taints": [taint.to_data() for taint in settled.taints],
+        "taints": [taint.to_data() for taint in resolved.taints],
     }
     # A VM with a GPU cannot migrate, so only an empty node may be taken away.
     budgets = [{"nodes": str(needs.pool.max_unavailable)}, {"nodes": "0", "reasons": ["Drifted", "Underutilized"]}]
@@ -127,14 +127,14 @@ def _argument_problems(cluster_name: object, role: object, replicas: object) -> 
         yield Problem(("replicas",), "is not a number of nodes; write a whole number, 0 or more", str(replicas))
 
 
-def _selector_problems(settled: launch.Launch) -> Iterator[Problem]:
-    selector = settled.needs.pool.node_selector
+def _selector_problems(resolved: launch.Launch) -> Iterator[Problem]:
+    selector = resolved.needs.pool.node_selector
     for key, value in selector.items():
         if _NEVER_SET.fullmatch(key):
             yield Problem(("nodeSelector", key), "matches no node that Karpenter launches; use another label", value)
-    if _TYPE_LABEL in selector and settled.instance_types != [selector[_TYPE_LABEL]]:
+    if _TYPE_LABEL in selector and resolved.instance_types != [selector[_TYPE_LABEL]]:
         fix = f"differs from {selector[_TYPE_LABEL]} in nodeSelector; make them agree"
-        yield Problem(("instance_types",), fix, settled.instance_types)
+        yield Problem(("instance_types",), fix, resolved.instance_types)
 
 
 def _replaced(image: NodeImage) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""What a managed node group and Karpenter both settle before they render."""
+"""The instance types, AMI and taints of a launch, resolved alike for a managed node group and for Karpenter."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -26,7 +26,7 @@ class Launch:
     """The user's own, which stay."""
 
 
-def settle(
+def resolve(
     pool: Pool,
     types: str | Sequence[str],
     *,
@@ -51,13 +51,13 @@ def settle(
             raise SpecError(
                 [Problem(("ami",), 'is not an AMI; write Ami("ami-0123456789abcdef0", "1.66.0")', str(ami))]
             )
-        # The version that boots decides which settings are safe, so the pool is judged again.
+        # The version that boots decides which settings are safe, so the pool is checked again.
         needs = pool_needs(needs.pool.to_data() | {"nodeImage": needs.image.to_data() | {"version": ami.version}})
     return Launch(needs, names, kubernetes_version, ami, own_taints)
 
 
 def render_for_ec2(needs: Needs, user_data: UserData | None, *, joined_by: str | None) -> NodeImage:
-    """`joined_by` names who adds the bootstrap settings, if anyone."""
+    """The node settings, held to EC2's size limit. `joined_by` names who adds the bootstrap settings, if anyone."""
     image = render_needs(needs, user_data)
     check_ec2_limit(image.text)
     size = len(image.text.encode())

@@ -59,7 +59,7 @@ def managed_node_group(
     `look_up` runs the preflight and pins the release that SSM names, through the boto3 `session` if given.
     With `ami` the template boots that image, EKS adds no bootstrap settings, and `user_data` must hold them.
     """
-    settled = launch.settle(
+    resolved = launch.resolve(
         pool,
         instance_types,
         kubernetes_version=kubernetes_version,
@@ -68,7 +68,7 @@ def managed_node_group(
         look_up=look_up,
         session=session,
     )
-    needs = replace(settled.needs, taints=tuple(sorted({*settled.needs.taints, *settled.taints})))
+    needs = replace(resolved.needs, taints=tuple(sorted({*resolved.needs.taints, *resolved.taints})))
     image = launch.render_for_ec2(needs, user_data, joined_by=None if ami else "EKS")
     if problems := list(_missing_join_settings(image) if ami else eks_toml.problems(image)):
         raise SpecError(problems, "the user data")
@@ -79,7 +79,7 @@ def managed_node_group(
         "user_data": base64.b64encode(image.text.encode()).decode(),
     }
     group: dict[str, Any] = {
-        "instance_types": settled.instance_types,
+        "instance_types": resolved.instance_types,
         "labels": image.labels,
         "node_group_name": needs.pool.node_selector.get(_GROUP_LABEL),
         "taints": [taint | {"effect": to_snake(taint["effect"]).upper()} for taint in image.taints],
@@ -88,7 +88,7 @@ def managed_node_group(
     if ami is None:
         group["ami_type"] = amis.ami_type(needs.image)
         group["release_version"] = amis.full_release(needs.image)
-        group["version"] = settled.kubernetes_version
+        group["version"] = resolved.kubernetes_version
     return NodeGroupArguments(_given(template), _given(group), image)
 
 

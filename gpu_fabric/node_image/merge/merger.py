@@ -1,27 +1,20 @@
 """Merging a user's settings with ours. Neither side wins: a conflict is an error that names both values."""
 
 import json
-import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpu_fabric.formats.plain_data import scalar_text, value_at
-from gpu_fabric.node_image.merge import taints
 from gpu_fabric.problems import KeyPath, Problem
-from gpu_fabric.spec.base.values import LABEL_KEY_PATTERN
-from gpu_fabric.spec.needs import Needs, Taint
-from gpu_fabric.spec.rules.node_image import label_problem
 
-_LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?")
 _IDENTIFYING_KEYS = ("path", "name", "key")
 _LONGEST_QUOTED_VALUE = 200
 
 
 class Merger:
-    """Collects every problem, so that all are reported together."""
+    """Merges plain data, and collects every problem with it so that all are reported together."""
 
-    def __init__(self, needs: Needs) -> None:
-        self._needs = needs
+    def __init__(self) -> None:
         self.problems: list[Problem] = []
         self.warnings: list[Problem] = []
 
@@ -87,34 +80,6 @@ class Merger:
     def warn(self, path: KeyPath, message: str, given: object = None) -> None:
         self.warnings.append(Problem(path, message, given))
 
-    def check_kernel_arguments(self, arguments: Iterable[object], path: KeyPath) -> None:
-        for argument in " ".join(map(scalar_text, arguments)).split():
-            if ours := self._needs.clash(argument):
-                self.refuse(path, f"conflicts: the pool needs {ours}; remove it, or change the pool", argument)
-
-    def check_labels(self, labels: dict[str, Any], path: KeyPath) -> None:
-        """One bad label keeps a kubelet from registering."""
-        for key, value in labels.items():
-            if len(key) > 317 or not re.fullmatch(LABEL_KEY_PATTERN, key):
-                self.refuse((*path, key), "is not a label key; write it like example.com/team")
-            elif reason := label_problem(key):
-                self.refuse((*path, key), reason, value)
-            elif not _LABEL_VALUE.fullmatch(scalar_text(value)):
-                fix = "is not a label value; use at most 63 letters, digits and inner dots, hyphens or underscores"
-                self.refuse((*path, key), fix, value)
-
-    def check_taints(self, texts: Iterable[object], path: KeyPath, like: str = taints.FLAG_FORM) -> list[Taint]:
-        """The good ones."""
-        good, problems = taints.parse(texts, path, like)
-        self.problems += problems
-        return good
-
-    def check_taint_objects(self, data: Any, *path: str) -> None:
-        """A kubelet configuration's `registerWithTaints`."""
-        items = [item for item in self.list_at(data, *path) if not is_deletion(item)]
-        fields = ([scalar_text(value_at(item, key)) for key in ("key", "value", "effect")] for item in items)
-        self.check_taints((str(Taint(*each)) for each in fields), path, "{key: example.com/gpu, effect: NoSchedule}")
-
     def mapping_at(self, data: Any, *path: str) -> dict[str, Any]:
         found: dict[str, Any] = self._at(data, path, {}, "a mapping")
         return found
@@ -131,14 +96,14 @@ class Merger:
 
 
 def respell_kind(document: dict[str, Any], kinds: Iterable[str]) -> None:
-    """In another letter case, a kind would miss its checks and be refused on the node."""
+    """Corrects the letter case of a document's kind, which would else miss its checks and be refused on the node."""
     for kind in kinds:
         if str(document.get("kind")).lower() == kind.lower():
             document["kind"] = kind
 
 
 def is_deletion(value: object) -> bool:
-    """Talos's way to remove what stands at this place."""
+    """Whether this is Talos's `$patch: delete`, which removes what stands at its place."""
     return isinstance(value, dict) and value.get("$patch") == "delete"
 
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import tomli_w
 
 from gpu_fabric.formats import mime, yaml_text
+from gpu_fabric.formats.encoding import decode_text
 from gpu_fabric.formats.plain_data import from_python
 from gpu_fabric.problems import Problem, SpecError
-from gpu_fabric.spec.files import decode_text
 
 MAX_BYTES = 256 * 1024
 

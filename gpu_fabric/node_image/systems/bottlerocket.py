@@ -6,10 +6,12 @@ import tomli_w
 
 from gpu_fabric.formats import toml_text
 from gpu_fabric.formats.plain_data import scalar_text, to_data, value_at, without_empty
+from gpu_fabric.node_image.merge.checks import check_kernel_arguments, check_labels, check_taints
 from gpu_fabric.node_image.merge.merger import Merger
 from gpu_fabric.node_image.result import Rendered
+from gpu_fabric.plan.publishers import Interface, RunBy
+from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec import needs as releases
-from gpu_fabric.spec import roles
 from gpu_fabric.spec.needs import Needs
 from gpu_fabric.spec.rules.node_image import release
 
@@ -31,7 +33,8 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
 
 
 def _settings(needs: Needs) -> dict[str, Any]:
-    image, publisher = needs.image, roles.publisher(needs.pool)
+    image, publisher = needs.image, resolve(needs.pool).primary.publisher
+    on_host = publisher.interface if publisher.run_by is RunBy.HOST else None
     settings = without_empty(
         {
             "kernel": {"modules": {module: {"allowed": True, "autoload": True} for module in needs.modules}},
@@ -50,9 +53,9 @@ def _settings(needs: Needs) -> dict[str, Any]:
         settings["boot"] = {"kernel-parameters": parameters, "reboot-to-reconcile": True}
     # Both are written even at their defaults: releases have differed on what unset means.
     if releases.has_plugin_switch(image):
-        settings[_PLUGIN] = {"nvidia": {"enabled": publisher == "host-device-plugin"}}
+        settings[_PLUGIN] = {"nvidia": {"enabled": on_host is Interface.DEVICE_PLUGIN}}
     if releases.has_dra_switch(image):
-        settings[_DRA] = {"nvidia": {"enabled": publisher == "host-dra"}}
+        settings[_DRA] = {"nvidia": {"enabled": on_host is Interface.DRA}}
     return settings
 
 
@@ -90,7 +93,7 @@ def _check_keys(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:
 def _check_kernel(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:
     for key in merger.mapping_at(theirs, *_PARAMETERS):
         values = merger.list_at(theirs, *_PARAMETERS, key)
-        merger.check_kernel_arguments((f"{key}={value}" for value in values), (*_PARAMETERS, key))
+        check_kernel_arguments(merger, needs, (f"{key}={value}" for value in values), (*_PARAMETERS, key))
     for name, module in merger.mapping_at(theirs, *_MODULES).items():
         if name not in needs.modules and name.replace("-", "_") in needs.modules:
             merger.merge(True, value_at(module, "allowed"), (*_MODULES, name, "allowed"))
@@ -102,7 +105,7 @@ def _tidy_registration(needs: Needs, theirs: dict[str, Any], merger: Merger) -> 
         if isinstance(value, dict | float):
             merger.refuse((*_LABELS, key), "is not text; put the label's whole key and its value in quotes", value)
     labels.update({key: scalar_text(value) for key, value in labels.items() if isinstance(value, int)})
-    merger.check_labels({key: value for key, value in labels.items() if not isinstance(value, dict)}, _LABELS)
+    check_labels(merger, {key: value for key, value in labels.items() if not isinstance(value, dict)}, _LABELS)
     taints = merger.mapping_at(theirs, *_TAINTS)
     for key, ours in _taints(needs).items():
         if (given := taints.pop(key, ours)) not in (ours, *ours):
@@ -111,6 +114,6 @@ def _tidy_registration(needs: Needs, theirs: dict[str, Any], merger: Merger) -> 
         values = given if isinstance(given, list) else [given]
         if all(isinstance(value, str) for value in values):
             like = '"example.com/gpu" = ["true:NoSchedule"]'
-            merger.check_taints((f"{key}={value}" for value in values), (*_TAINTS, key), like)
+            check_taints(merger, (f"{key}={value}" for value in values), (*_TAINTS, key), like)
         else:
             merger.refuse((*_TAINTS, key), "is not text; put the taint's whole key and its values in quotes", given)

@@ -8,6 +8,7 @@ import tomli_w
 
 from gpu_fabric.formats import mime, toml_text, yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at
+from gpu_fabric.node_image.merge.checks import check_labels, check_taint_objects, check_taints
 from gpu_fabric.node_image.merge.merger import Merger, respell_kind
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.node_image.systems import linux
@@ -80,9 +81,9 @@ def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
         else:
             texts.update(item.strip() for item in items)
     given[:] = rest
-    merger.check_labels(labels, FLAGS)
+    check_labels(merger, labels, FLAGS)
     ours = {taint.key: taint for taint in needs.taints}
-    taints = {*needs.taints, *merger.check_taints(sorted(texts), FLAGS)}
+    taints = {*needs.taints, *check_taints(merger, sorted(texts), FLAGS)}
     for taint in sorted(taints):
         if taint.key in ours and taint not in needs.taints:
             merger.conflict(FLAGS, str(ours[taint.key]), str(taint))
@@ -90,7 +91,7 @@ def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
     if needs.taints and (in_config := value_at(theirs, *path)):
         fix = f"would be replaced by the flag that sets {needs.taints[0]}; list yours in --register-with-taints"
         merger.refuse(path, fix, in_config)
-    merger.check_taint_objects(theirs, *path)
+    check_taint_objects(merger, theirs, *path)
     return linux.kubelet_flags(merger.merge(needs.labels, labels, FLAGS), sorted(map(str, taints)))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpu_fabric.formats import yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at, without_empty
+from gpu_fabric.node_image.merge.checks import check_kernel_arguments
 from gpu_fabric.node_image.merge.merger import Merger, respell_kind
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.node_image.systems import linux
@@ -35,7 +36,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         merger.mapping_at(theirs, "metadata").pop("name", None)
         merger.mapping_at(theirs, "metadata", "labels").pop(_ROLE, None)
         path = ("spec", "kernelArguments")
-        merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
+        check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
         given[kind].append(theirs)
     _use_latest_ignition([objects["MachineConfig"], *given["MachineConfig"]])
     documents = [

@@ -5,10 +5,11 @@ from typing import Any
 
 from gpu_fabric.formats import yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at, without_empty
+from gpu_fabric.node_image.merge.checks import check_kernel_arguments, check_labels, check_taint_objects, check_taints
 from gpu_fabric.node_image.merge.merger import Merger, is_deletion, respell_kind
 from gpu_fabric.node_image.result import Rendered
+from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.problems import KeyPath
-from gpu_fabric.spec import roles
 from gpu_fabric.spec.needs import Needs, needs_nvidia_driver
 
 _NVIDIA_MODULES = ("nvidia", "nvidia_uvm", "nvidia_drm", "nvidia_modeset")
@@ -34,7 +35,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         respell_kind(theirs, (*_KINDS_OF_1_14, "PCIDriverRebindConfig"))
         if "kind" not in theirs and theirs.keys() & {"customization", "overlay"}:
             path = ("customization", "extraKernelArgs")
-            merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
+            check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
             schematics.append(theirs)
         else:
             given.setdefault(_identity(theirs), []).append(theirs)
@@ -138,11 +139,11 @@ def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
     elif kind == "KubeNodeConfig":
         _check_labels(merger.mapping_at(theirs, "labels"), (kind, "labels"), merger)
     elif kind == "KernelModuleConfig":
-        _check_module(theirs, merger)
+        _check_module(needs, theirs, merger)
     elif kind == "KubeletConfig":
         _check_kubelet_arguments(needs, theirs, merger, "extraArgs")
-        merger.check_taint_objects(theirs, "config", "registerWithTaints")
-    elif kind == "PCIDriverRebindConfig" and roles.binder(needs.pool) != "none":
+        check_taint_objects(merger, theirs, "config", "registerWithTaints")
+    elif kind == "PCIDriverRebindConfig" and resolve(needs.pool).primary.binder != "none":
         merger.warn((kind,), "makes Talos the binder of this function; keep it out of the pool's devices", name)
 
 
@@ -156,28 +157,28 @@ def _check_machine_section(needs: Needs, theirs: Document, merger: Merger) -> No
             merger.refuse(("machine", key), f"cannot be mixed with the documents of Talos 1.14; {fix}")
     _check_labels(merger.mapping_at(theirs, "machine", "nodeLabels"), ("machine", "nodeLabels"), merger)
     path = ("machine", "install", "extraKernelArgs")
-    merger.check_kernel_arguments(merger.list_at(theirs, *path), path)
+    check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
     _check_kubelet_arguments(needs, theirs, merger, "machine", "kubelet", "extraArgs")
-    merger.check_taint_objects(theirs, "machine", "kubelet", "extraConfig", "registerWithTaints")
+    check_taint_objects(merger, theirs, "machine", "kubelet", "extraConfig", "registerWithTaints")
     for module in merger.list_at(theirs, "machine", "kernel", "modules"):
-        _check_module(module, merger)
+        _check_module(needs, module, merger)
 
 
 def _check_labels(labels: Document, path: KeyPath, merger: Merger) -> None:
     if not is_deletion(labels):
-        merger.check_labels({key: value for key, value in labels.items() if not is_deletion(value)}, path)
+        check_labels(merger, {key: value for key, value in labels.items() if not is_deletion(value)}, path)
 
 
-def _check_module(module: object, merger: Merger) -> None:
+def _check_module(needs: Needs, module: object, merger: Merger) -> None:
     name = value_at(module, "name")
     options = [f"{name}.{option}" for option in merger.list_at(module, "parameters")]
-    merger.check_kernel_arguments(options, (str(name), "parameters"))
+    check_kernel_arguments(merger, needs, options, (str(name), "parameters"))
 
 
 def _check_kubelet_arguments(needs: Needs, theirs: Document, merger: Merger, *path: str) -> None:
     given = value_at(theirs, *path, "register-with-taints")
     if given and isinstance(given, str):
-        merger.check_taints(given.split(","), (*path, "register-with-taints"))
+        check_taints(merger, given.split(","), (*path, "register-with-taints"))
     for taint in needs.taints:
         if given is not None and str(taint) not in str(given):
             fix = f"would replace {taint}, which the pool needs; add it there, or use registerWithTaints"

@@ -34,13 +34,19 @@ class CelRule(NamedTuple):
     message: str
 
 
+class _ValidationContext(NamedTuple):
+    """What `parse` tells the validators of nested models. A caller's own pydantic context is never one."""
+
+    provisional: bool
+
+
 def fold(key: object) -> str:
-    """What `nodeSelector`, `node_selector` and `Node-Selector` have in common."""
+    """A key without its spelling: the same for `nodeSelector`, `node_selector` and `Node-Selector`."""
     return str(key).strip().lower().replace("_", "").replace("-", "")
 
 
 class Model(BaseModel):
-    """Keys and choices are accepted in any letter case, unknown keys are refused, and null means unset."""
+    """A frozen mapping of keys, in any letter case. Unknown keys are refused, and null means unset."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, defer_build=True, extra="forbid", frozen=True, use_attribute_docstrings=True
@@ -60,10 +66,10 @@ class Model(BaseModel):
     def parse(cls, data: object, source: str = "", *, provisional: bool = False) -> Self:
         """Validate `data`, or raise a `SpecError` with every mistake in it.
 
-        `provisional` data holds stand-ins for values that are not known yet, so rules across keys are put off.
+        `provisional` data holds placeholders for values that are not known yet, so rules across keys are put off.
         """
         try:
-            return cls.model_validate(data, context=provisional)
+            return cls.model_validate(data, context=_ValidationContext(provisional))
         except ValidationError as error:
             problems = [cls._explain(details) for details in error.errors()]
             raise SpecError(sorted(problems, key=lambda each: _list_position(each.path)), source) from None
@@ -90,7 +96,8 @@ class Model(BaseModel):
             errors = [each for each in error.errors() if each["type"] != "missing" or each["loc"][0] not in misspelt]
             problems += map(cls._explain, errors)
         else:
-            problems += () if info.context else model.problems()
+            if not (isinstance(info.context, _ValidationContext) and info.context.provisional):
+                problems += model.problems()
             if not problems:
                 return model
         raise ValidationError.from_exception_data(cls.__name__, [_as_line(problem) for problem in problems])

@@ -10,6 +10,7 @@ _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _LABEL_PART = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 DNS_NAME_PATTERN = rf"{_DNS_LABEL}([.]{_DNS_LABEL})*"
 LABEL_KEY_PATTERN = rf"({DNS_NAME_PATTERN}/)?{_LABEL_PART}"
+LABEL_VALUE_PATTERN = f"({_LABEL_PART})?"
 _PCI_ADDRESS = r"(([0-9a-fA-F]{4,8}):)?([0-9a-fA-F]{2}:[01][0-9a-fA-F][.][0-7])"
 
 
@@ -61,7 +62,7 @@ def _not_a_bool(value: object) -> object:
 
 
 def sorted_unique(items: tuple[str, ...]) -> tuple[str, ...]:
-    """For lists whose order means nothing, so that reordering one changes no resource."""
+    """A list whose order means nothing, sorted so that reordering it changes no resource."""
     return tuple(sorted(set(items)))
 
 
@@ -91,7 +92,7 @@ LabelKey = Annotated[
 ]
 LabelValue = Annotated[
     str,
-    Text(f"({_LABEL_PART})?", 63, "is not a label value; use letters, digits and inner dots, hyphens or underscores"),
+    Text(LABEL_VALUE_PATTERN, 63, "is not a label value; use letters, digits and inner dots, hyphens or underscores"),
 ]
 PciId = Annotated[
     str,

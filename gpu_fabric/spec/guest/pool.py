@@ -6,8 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.marks import (
+    LABELS_OUTPUT,
+    OUTPUT,
+    PLAIN,
+    OnChange,
+)
 from gpu_fabric.spec.base.model import Model, fold
 from gpu_fabric.spec.base.values import LabelKey, LabelValue, ObjectName, PoolName, Text, WholeNumber
+from gpu_fabric.spec.fabric import FabricMode
+from gpu_fabric.spec.publishing import Publisher
 
 FORMAT_VERSION = 1
 
@@ -18,15 +26,15 @@ _Size = Annotated[str, Text("[1-9][0-9]?", 2, "is not a partition size")]
 class Toleration(Model):
     """A toleration, as in a pod."""
 
-    key: LabelKey | None = None
+    key: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """The taint's key. Unset, with the operator Exists, means every taint."""
-    operator: Literal["Equal", "Exists"] = "Equal"
+    operator: Annotated[Literal["Equal", "Exists"], OnChange.NONE, OUTPUT] = "Equal"
     """Whether the taint's value must be `value`, or can be anything."""
-    value: LabelValue | None = None
+    value: Annotated[LabelValue | None, OnChange.NONE, OUTPUT] = None
     """The taint's value."""
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    effect: Annotated[Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None, OnChange.NONE, OUTPUT] = None
     """The taint's effect. Unset means any."""
-    toleration_seconds: WholeNumber | None = None
+    toleration_seconds: Annotated[WholeNumber | None, OnChange.NONE, OUTPUT] = None
     """How long a NoExecute taint is put up with. Unset means for ever."""
 
     def problems(self) -> Iterator[Problem]:
@@ -39,7 +47,7 @@ class Toleration(Model):
 
 
 class _Exported(Model):
-    """Written by another stack, perhaps with a later release: keys that mean nothing here are passed over."""
+    """Data from another stack. That may run a later release, so unknown keys are passed over."""
 
     @model_validator(mode="wrap")  # a `before` validator would run inside that of Model
     @classmethod
@@ -53,40 +61,40 @@ class _Exported(Model):
 class PoolResources(_Exported):
     """The extended resources of a pool. Each is unset where the pool does not offer it."""
 
-    gpus: LabelKey | None = None
+    gpus: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """GPUs, in any number."""
-    partitions: dict[_Size, LabelKey] = Field(default_factory=dict, max_length=16)
+    partitions: Annotated[dict[_Size, LabelKey], OnChange.NONE, OUTPUT] = Field(default_factory=dict, max_length=16)
     """Partitions, by their number of GPUs."""
-    counter: LabelKey | None = None
+    counter: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """Asked for beside a flexible partition, in the same number."""
-    nvswitches: LabelKey | None = None
+    nvswitches: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """NVSwitches, or on a B200 the ConnectX-7 functions that manage them."""
-    audio: LabelKey | None = None
+    audio: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """The cards' audio functions."""
 
 
 class PoolOutput(_Exported):
     """A pool's output, unchanged."""
 
-    format_version: WholeNumber = FORMAT_VERSION
+    format_version: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = FORMAT_VERSION
     """The version of this format."""
-    name: PoolName
+    name: Annotated[PoolName, OnChange.NONE, PLAIN]
     """The pool's name."""
-    workload: Literal["kubevirt", "kata", "container"]
+    workload: Annotated[Literal["kubevirt", "kata", "container"], OnChange.NONE, PLAIN]
     """What uses the GPUs."""
-    publisher: Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
+    publisher: Annotated[Publisher, OnChange.NONE, OUTPUT]
     """What offers them."""
-    fabric_mode: Literal["full-passthrough", "shared-nvswitch", "vgpu"]
+    fabric_mode: Annotated[FabricMode, OnChange.NONE, OUTPUT]
     """Fabric Manager's mode."""
-    architecture: Literal["amd64", "arm64"] = "amd64"
+    architecture: Annotated[Literal["amd64", "arm64"], OnChange.NONE, OUTPUT] = "amd64"
     """The nodes' CPU architecture."""
-    node_selector: Labels
+    node_selector: Annotated[Labels, OnChange.NONE, LABELS_OUTPUT]
     """The labels of the pool's nodes."""
-    tolerations: tuple[Toleration, ...] = Field(default=(), max_length=64)
+    tolerations: Annotated[tuple[Toleration, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=64)
     """The taints that the pool's workloads put up with."""
-    resources: PoolResources = Field(default_factory=PoolResources)
+    resources: Annotated[PoolResources, OnChange.NONE, OUTPUT] = Field(default_factory=PoolResources)
     """The extended resources, with a device plugin."""
-    device_class: ObjectName | None = None
+    device_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The DeviceClass, with DRA."""
 
     def problems(self) -> Iterator[Problem]:

@@ -6,6 +6,15 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from gpu_fabric.problems import Problem
+from gpu_fabric.spec.base.marks import (
+    LABELS_OUTPUT,
+    OUTPUT,
+    PLACEHOLDER,
+    PLAIN,
+    UNREAD_TEXT_OUTPUT,
+    MaybeOutput,
+    OnChange,
+)
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.base.values import Image, Namespace, ObjectName, Text, WholeNumber
 from gpu_fabric.spec.guest.pool import Labels, PoolOutput, Toleration
@@ -19,6 +28,13 @@ _MIB_BY_UNIT = {"Mi": 1, "Gi": 1024, "Ti": 1024 * 1024}
 _LONGEST_USER_DATA = 2048  # KubeVirt's limit, in bytes
 _HOPPER_SWITCHES = 4
 _TOOL_BY_WORKLOAD = {"kubevirt": "GpuVirtualMachine", "kata": "kata_pod", "container": "an ordinary pod"}
+_PLACEHOLDER_POOL = {
+    "name": PLACEHOLDER,
+    "workload": "kubevirt",
+    "publisher": "none",
+    "fabricMode": "full-passthrough",
+    "nodeSelector": {},
+}
 
 
 def _a_pool_output(value: object) -> object:
@@ -47,21 +63,21 @@ def _mebibytes(size: str) -> int:
 
 
 class _Guest(Model):
-    pool: Annotated[PoolOutput, BeforeValidator(_a_pool_output)]
+    pool: Annotated[PoolOutput, BeforeValidator(_a_pool_output), OnChange.NONE, MaybeOutput(_PLACEHOLDER_POOL)]
     """One pool's output, from GpuPassthroughCluster, GpuPool or a stack reference."""
-    gpus: WholeNumber = Field(default=1, ge=0, le=16)
+    gpus: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = Field(default=1, ge=0, le=16)
     """How many GPUs. In shared mode, the size of one partition."""
-    nvswitches: WholeNumber = Field(default=0, ge=0, le=16)
+    nvswitches: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = Field(default=0, ge=0, le=16)
     """How many NVSwitches, in full passthrough. A whole board has 4, or 6 with A100s."""
-    cpus: WholeNumber | None = Field(default=None, ge=1, le=1024)
+    cpus: Annotated[WholeNumber | None, OnChange.NONE, OUTPUT] = Field(default=None, ge=1, le=1024)
     """How many CPU cores. The default is 4 for each GPU."""
-    memory: _Bytes | None = None
+    memory: Annotated[_Bytes | None, OnChange.NONE, OUTPUT] = None
     """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
-    image_pull_secret: ObjectName | None = None
+    image_pull_secret: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
-    node_selector: Labels = Field(default_factory=dict)
+    node_selector: Annotated[Labels, OnChange.NONE, LABELS_OUTPUT] = Field(default_factory=dict)
     """Labels that the node must have, besides the pool's."""
-    tolerations: tuple[Toleration, ...] = Field(default=(), max_length=64)
+    tolerations: Annotated[tuple[Toleration, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=64)
     """Taints to put up with, besides the pool's."""
 
     @property
@@ -110,29 +126,29 @@ class _Guest(Model):
 class VirtualMachineSpec(_Guest):
     """The arguments of GpuVirtualMachine."""
 
-    image: Image
+    image: Annotated[Image, OnChange.NONE, UNREAD_TEXT_OUTPUT]
     """The container disk to boot. It must boot by UEFI, and install or hold NVIDIA's driver."""
-    name: _VmName | None = None
+    name: Annotated[_VmName | None, OnChange.NONE, PLAIN] = None
     """The VM's name in Kubernetes. The default is the component's name."""
-    namespace: Namespace | None = None
+    namespace: Annotated[Namespace | None, OnChange.NONE, UNREAD_TEXT_OUTPUT] = None
     """The VM's namespace. The default is the provider's."""
-    labels: Labels = Field(default_factory=dict)
+    labels: Annotated[Labels, OnChange.NONE, OUTPUT] = Field(default_factory=dict)
     """Labels for the VM and its pod, which a Service can select."""
-    audio: WholeNumber = Field(default=0, ge=0, le=16)
+    audio: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = Field(default=0, ge=0, le=16)
     """How many of the cards' audio functions to attach."""
-    disk_size: _Bytes | None = None
+    disk_size: Annotated[_Bytes | None, OnChange.NONE, OUTPUT] = None
     """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
-    storage_class: ObjectName | None = None
+    storage_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The StorageClass of that disk. The default is the cluster's."""
-    user_data: str | None = None
+    user_data: Annotated[str | None, OnChange.NONE, OUTPUT] = None
     """cloud-init user data, up to 2048 bytes. Whoever can read the VM can read it."""
-    user_data_secret: ObjectName | None = None
+    user_data_secret: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """A Secret whose key `userdata` holds the user data."""
-    run_strategy: Literal["Always", "RerunOnFailure", "Manual", "Halted"] = "Always"
+    run_strategy: Annotated[Literal["Always", "RerunOnFailure", "Manual", "Halted"], OnChange.NONE, OUTPUT] = "Always"
     """When KubeVirt runs the VM. The first two try again after a failed start."""
-    numa_pinning: bool = False
+    numa_pinning: Annotated[bool, OnChange.NONE, OUTPUT] = False
     """Give the VM dedicated cores and huge pages, and show it their NUMA nodes."""
-    hugepage_size: Literal["1Gi", "2Mi"] | None = None
+    hugepage_size: Annotated[Literal["1Gi", "2Mi"] | None, OnChange.NONE, OUTPUT] = None
     """Back the memory with huge pages of this size. The default is none, or 1Gi with `numaPinning`."""
 
     @property
@@ -161,11 +177,11 @@ class VirtualMachineSpec(_Guest):
 class KataPodSpec(_Guest):
     """The arguments of kata_pod."""
 
-    image: Image
+    image: Annotated[Image, OnChange.NONE, UNREAD_TEXT_OUTPUT]
     """The container's image."""
-    command: tuple[str, ...] = Field(default=(), max_length=256)
+    command: Annotated[tuple[str, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=256)
     """The container's command. The default is the image's."""
-    runtime_class_name: ObjectName = NVIDIA_KATA_RUNTIME
+    runtime_class_name: Annotated[ObjectName, OnChange.NONE, OUTPUT] = NVIDIA_KATA_RUNTIME
     """The RuntimeClass that kata-deploy created."""
 
     def problems(self) -> Iterator[Problem]:

@@ -1,15 +1,13 @@
 """Rules about Fabric Manager that involve other keys of the pool."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from gpu_fabric import hardware
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.fabric import FabricManagerSettings
-
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.pool_keys import PoolKeys
+from gpu_fabric.spec.roles import host_settings as host_settings
 
 _POLICY = ("fabricManager",)
 _MODE = (*_POLICY, "mode")
@@ -17,13 +15,7 @@ _DRIVER = (*_POLICY, "driver")
 _TAG_PREFIXES = {"ubuntu": ("ubuntu",), "rhel": ("rhel", "rocky"), "openshift": ("rhcos", "rhel"), "al2023": ("amzn",)}
 
 
-def host_settings(pool: "PoolSpec") -> FabricManagerSettings | None:
-    """The settings that apply to the nodes themselves: none without a policy, or where a VM gets the whole board."""
-    whole_board = roles.binder(pool) == "agent" and roles.fabric_mode(pool) == "full-passthrough"
-    return None if whole_board else pool.fabric_manager
-
-
-def problems(pool: "PoolSpec") -> Iterator[Problem]:
+def problems(pool: PoolKeys) -> Iterator[Problem]:
     settings = pool.fabric_manager
     if settings is None:
         return
@@ -40,9 +32,9 @@ def problems(pool: "PoolSpec") -> Iterator[Problem]:
         yield from _os_problems(pool, settings)
 
 
-def warnings(pool: "PoolSpec") -> Iterator[Problem]:
+def warnings(pool: PoolKeys) -> Iterator[Problem]:
     settings, mode = pool.fabric_manager, roles.fabric_mode(pool)
-    on_hgx = any(pci_id in hardware.OLDEST_BRANCH for pci_id in pool.devices.ids or ())
+    on_hgx = any(gpu.nvswitch for gpu in hardware.known_gpus(pool.devices.ids).values())
     if mode == "full-passthrough" and roles.binder(pool) == "agent" and (settings or on_hgx):
         yield Problem(_MODE, hardware.PART_OF_BOARD_WARNING, mode)
     if mode == "full-passthrough" and roles.binder(pool) == "publisher" and on_hgx:
@@ -61,27 +53,27 @@ def warnings(pool: "PoolSpec") -> Iterator[Problem]:
         yield Problem(_POLICY, "has driver or Fabric Manager settings that go unused, since the VM runs both itself")
 
 
-def _shared_mode_refusals(pool: "PoolSpec") -> Iterator[str]:
-    ids = set(pool.devices.ids or ())
+def _shared_mode_refusals(pool: PoolKeys) -> Iterator[str]:
+    gpus = hardware.known_gpus(pool.devices.ids)
     if pool.workload == "container" and roles.publisher(pool) != "dra":
         yield (
             "needs someone to activate partitions, and for containers only the DRA driver that gpu-fabric deploys "
             "does; set dra.enabled: true and devicePlugin.enabled: false, or use mode full-passthrough"
         )
-    if ids & hardware.A100_IDS:
+    if any(gpu.board == hardware.HGX_A100 for gpu in gpus.values()):
         yield f"cannot work on HGX A100 (devices.ids): {hardware.A100_REFUSAL}"
-    if unswitched := sorted(ids & hardware.WITHOUT_SWITCHES):
+    if unswitched := [pci_id for pci_id, gpu in gpus.items() if gpu.nvswitch is False]:
         yield f"needs NVSwitches, which {', '.join(unswitched)} (devices.ids) never has; use mode full-passthrough"
 
 
-def _driver_too_old(pool: "PoolSpec", settings: FabricManagerSettings) -> Iterator[Problem]:
+def _driver_too_old(pool: PoolKeys, settings: FabricManagerSettings) -> Iterator[Problem]:
     version = settings.driver.version
-    oldest = max((hardware.OLDEST_BRANCH.get(pci_id, 0) for pci_id in pool.devices.ids or ()), default=0)
+    oldest = max((gpu.oldest_driver or 0 for gpu in hardware.known_gpus(pool.devices.ids).values()), default=0)
     if version and int(version.split(".")[0]) < oldest:
         yield Problem((*_DRIVER, "version"), f"is too old for the GPUs in devices.ids; use {oldest} or later", version)
 
 
-def _os_problems(pool: "PoolSpec", settings: FabricManagerSettings) -> Iterator[Problem]:
+def _os_problems(pool: PoolKeys, settings: FabricManagerSettings) -> Iterator[Problem]:
     image = pool.node_image
     if image is None or image.os not in ("bottlerocket", "talos"):
         return
@@ -99,7 +91,7 @@ def _os_problems(pool: "PoolSpec", settings: FabricManagerSettings) -> Iterator[
         yield Problem(_POLICY, f"cannot set {', '.join(keys)}: {why}; remove those settings")
 
 
-def _image_warnings(pool: "PoolSpec", settings: FabricManagerSettings) -> Iterator[Problem]:
+def _image_warnings(pool: PoolKeys, settings: FabricManagerSettings) -> Iterator[Problem]:
     driver = settings.driver
     if settings.driver_source != "container" or driver.image:
         return

@@ -1,23 +1,20 @@
 """Rules about the node image that involve other keys of the pool."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import names, needs, roles
 from gpu_fabric.spec.node_image import NodeImageSettings
-
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.pool_keys import PoolKeys
 
 
-def problems(pool: "PoolSpec") -> Iterator[Problem]:
+def problems(pool: PoolKeys) -> Iterator[Problem]:
     if (image := pool.node_image) is not None:
         for check in (_labels, _kernel_arguments, _pinned_ids, _bottlerocket_release, _limits_of_the_system):
             yield from (problem.under("nodeImage") for problem in check(pool, image))
 
 
-def warnings(pool: "PoolSpec") -> Iterator[Problem]:
+def warnings(pool: PoolKeys) -> Iterator[Problem]:
     if (image := pool.node_image) is None:
         return
     for key in pool.node_selector:
@@ -41,7 +38,7 @@ def release(numbers: tuple[int, ...]) -> str:
     return ".".join(map(str, numbers))
 
 
-def _labels(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _labels(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     for key, value in image.labels.items():
         if reason := label_problem(key):
             yield Problem(("labels", key), reason, value)
@@ -52,7 +49,7 @@ def _labels(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
             yield Problem(("labels", key), fix, value)
 
 
-def _kernel_arguments(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _kernel_arguments(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     needed = needs.needs_of(pool, image)
     for argument in image.kernel_arguments:
         if ours := needed.clash(argument):
@@ -63,7 +60,7 @@ def _kernel_arguments(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Pr
             yield Problem(("kernelArguments",), fix, argument)
 
 
-def _pinned_ids(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _pinned_ids(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     if roles.fabric_mode(pool) == "shared-nvswitch":
         cause = "shared-nvswitch mode needs NVIDIA's driver on it first, to read the module IDs and train the links"
     elif roles.binder(pool) == "none":
@@ -79,11 +76,11 @@ def _pinned_ids(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]
         yield Problem(("vfioIds",), fix, pci_id)
 
 
-def _leaves_gpus_out(pool: "PoolSpec") -> bool:
+def _leaves_gpus_out(pool: PoolKeys) -> bool:
     return pool.devices.ids is not None or pool.devices.addresses is not None
 
 
-def _bottlerocket_release(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _bottlerocket_release(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     if image.os != "bottlerocket":
         return
     publisher = roles.publisher(pool)
@@ -101,7 +98,7 @@ def _bottlerocket_release(pool: "PoolSpec", image: NodeImageSettings) -> Iterato
         yield Problem(("version",), f"{lack}; use Bottlerocket {release(first)} or later", image.version)
 
 
-def _limits_of_the_system(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _limits_of_the_system(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     if image.os == "talos" and image.cpu == "grace" and roles.binder(pool) != "none":
         fix = "needs the module nvgrace_gpu_vfio_pci for passthrough, which Talos lacks; use ubuntu or rhel"
         yield Problem(("cpu",), fix, image.cpu)
@@ -110,7 +107,7 @@ def _limits_of_the_system(pool: "PoolSpec", image: NodeImageSettings) -> Iterato
         yield Problem(("startupTaint",), fix, True)
 
 
-def _assumptions(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _assumptions(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     if image.os == "bottlerocket" and image.variant is None:
         advice = "is unset, so a standard variant is assumed; on an NVIDIA variant give its name, or two plugins run"
         yield Problem(("variant",), advice)
@@ -121,9 +118,9 @@ def _assumptions(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem
         yield Problem(("version",), "is unset, so 1.14 or later is assumed; set it, as 1.13 needs another patch")
 
 
-def _surprises(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
+def _surprises(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     driverless = not image.is_nvidia_variant and image.os in ("bottlerocket", "al2023")
-    if driverless and needs.needs_nvidia_driver(pool) and needs.driver_source(pool) == "host":
+    if driverless and needs.needs_nvidia_driver(pool) and roles.driver_source(pool) == "host":
         advice = "has no NVIDIA driver, which this pool needs; use an NVIDIA variant, unless your own build adds one"
         yield Problem(("variant",), advice, image.variant or "standard")
     if image.has_host_publishers and image.pinned_gpu_ids:
@@ -131,7 +128,7 @@ def _surprises(pool: "PoolSpec", image: NodeImageSettings) -> Iterator[Problem]:
         yield Problem(("vfioIds",), advice, list(image.pinned_gpu_ids))
     if image.os == "bottlerocket" and image.cpu == "grace" and roles.binder(pool) != "none":
         yield Problem(("cpu",), "needs the module nvgrace_gpu_vfio_pci; check that your build has it", image.cpu)
-    if image.startup_taint and needs.driver_source(pool) == "gpu-operator":
+    if image.startup_taint and roles.driver_source(pool) == "gpu-operator":
         advice = f"keeps the GPU Operator's driver away until its daemonsets.tolerations has {names.STARTUP_TAINT}"
         yield Problem(("startupTaint",), advice, True)
     if needs.wants_taint(pool, image) and not needs.can_taint(image):

@@ -1,24 +1,18 @@
 """Rules about publishing that involve other keys of the pool."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from gpu_fabric import hardware
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import resources, roles, versions
+from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.publishing import BOARD_GPUS, DraSettings
-
-if TYPE_CHECKING:
-    from gpu_fabric.spec.pool import PoolSpec
 
 _NVIDIA_PLUGIN_KEYS = ("version", "image", "runtimeClassName")
 _DRA_DEPLOYMENT_KEYS = ("version", "image", "driverRoot", "featureGates")
-# A100, H100, H200, B200, GH200, GB200, L40S and T4: the GPU is the card's only function.
-_SINGLE_FUNCTION_GPUS = frozenset(
-    f"10de:{device}" for device in ["20b0", "20b2", "2330", "2331", "2335", "2901", "2342", "2941", "26b9", "1eb8"]
-)
 
 
-def problems(pool: "PoolSpec") -> Iterator[Problem]:
+def problems(pool: PoolKeys) -> Iterator[Problem]:
     publisher = roles.publisher(pool)
     if publisher == "device-plugin":
         yield from _own_plugin_problems(pool)
@@ -28,7 +22,7 @@ def problems(pool: "PoolSpec") -> Iterator[Problem]:
         yield from _dra_problems(pool, pool.dra)
 
 
-def warnings(pool: "PoolSpec") -> Iterator[Problem]:
+def warnings(pool: PoolKeys) -> Iterator[Problem]:
     publisher = roles.publisher(pool)
     if roles.fabric_mode(pool) == "vgpu":
         return
@@ -37,18 +31,18 @@ def warnings(pool: "PoolSpec") -> Iterator[Problem]:
         yield Problem(("devicePlugin", "enabled"), f"is off {advice}", False)
     elif publisher in ("dra", "host-dra") and pool.dra is not None:
         yield from _dra_warnings(pool, pool.dra)
-    else:
+    elif pool.device_plugin.enabled is not False:
         yield from _plugin_warnings(pool)
 
 
-def _own_plugin_problems(pool: "PoolSpec") -> Iterator[Problem]:
+def _own_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
     name = resources.base_name(pool)
     if pool.workload == "kata" and not all(part[0].isalpha() for part in name.split("/")):
         fix = "cannot name CDI devices for Kata; set a resourceName whose two parts each start with a letter"
         yield Problem(("devicePlugin", "resourceName"), fix, name)
 
 
-def _nvidia_plugin_problems(pool: "PoolSpec") -> Iterator[Problem]:
+def _nvidia_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
     name = pool.device_plugin.resource_name
     if name not in (None, resources.NVIDIA_GPU):
         fix = f"cannot be honoured: NVIDIA's device plugin offers {resources.NVIDIA_GPU} to containers; remove it"
@@ -62,7 +56,7 @@ def _nvidia_plugin_problems(pool: "PoolSpec") -> Iterator[Problem]:
             yield Problem(("devices", key), fix, list(listed))
 
 
-def _dra_problems(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+def _dra_problems(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
     if pool.workload == "kata":
         fix = (
             "cannot serve the workload kata: Kata's runtime reads only what a device plugin has allocated; "
@@ -89,14 +83,14 @@ def _dra_problems(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
         yield Problem(("nodeImage", "vfioIds"), fix, pci_id)
 
 
-def _pinned_gpus(pool: "PoolSpec") -> list[str]:
+def _pinned_gpus(pool: PoolKeys) -> list[str]:
     image = pool.node_image
     if image is None:
         return []
     return sorted({*image.pinned_gpu_ids, *(set(image.vfio_ids) & set(pool.devices.ids or ()))})
 
 
-def _plugin_warnings(pool: "PoolSpec") -> Iterator[Problem]:
+def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
     plugin, publisher = pool.device_plugin, roles.publisher(pool)
     if pool.dra is not None and pool.dra.enabled:
         advice = "has no effect: the device plugin is on too, and wins; set devicePlugin.enabled: false to use DRA"
@@ -122,7 +116,7 @@ def _plugin_warnings(pool: "PoolSpec") -> Iterator[Problem]:
             yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
 
 
-def _dra_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+def _dra_warnings(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
     if roles.publisher(pool) == "host-dra":
         yield from _unused("dra", dra.to_data(), _DRA_DEPLOYMENT_KEYS, "the OS runs its own DRA driver")
         return
@@ -137,7 +131,7 @@ def _dra_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
         yield from _audio_warnings(pool, dra)
 
 
-def _audio_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
+def _audio_warnings(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
     silence = "For cards with no other functions, naming their devices.ids silences this"
     if dra.release.unbinds_audio:
         advice = (
@@ -153,10 +147,11 @@ def _audio_warnings(pool: "PoolSpec", dra: DraSettings) -> Iterator[Problem]:
         yield Problem(("dra", "version"), advice, dra.driver_version)
 
 
-def _may_have_audio(pool: "PoolSpec") -> bool:
+def _may_have_audio(pool: PoolKeys) -> bool:
     if roles.fabric_mode(pool) == "shared-nvswitch":
         return False
-    return not (pool.devices.ids and _SINGLE_FUNCTION_GPUS.issuperset(pool.devices.ids))
+    ids = pool.devices.ids
+    return not ids or any(pci_id not in hardware.GPUS or hardware.GPUS[pci_id].audio for pci_id in ids)
 
 
 def _unused(section: str, given: dict[str, object], keys: tuple[str, ...], why: str) -> Iterator[Problem]:

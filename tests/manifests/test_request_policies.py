@@ -7,9 +7,9 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects
-from gpu_fabric.spec.cluster import Placement
-from tests.publishers.declarations import SHARED, kata, pool, vm
-from tests.publishers.schemas import launcher_pod, open_crd
+from gpu_fabric.spec.cluster import DeploymentOptions
+from tests.manifests.schemas import launcher_pod, open_crd
+from tests.spec.declarations import SHARED, kata, pool, vm
 
 pytestmark = pytest.mark.lab
 
@@ -43,7 +43,7 @@ def cluster(module_scope):
     module_scope.create(module_scope.inside(machine("fixed-x8") | {"metadata": {"name": "older"}}))
     for keys in (FLEXIBLE, FIXED):
         # As a pool's own stack renders them when the mode is declared elsewhere.
-        for obj in device_plugin_objects(pool(**keys), Placement()).values():
+        for obj in device_plugin_objects(pool(**keys), DeploymentOptions()).values():
             module_scope.create(obj)
     wrong = [make(name) for name in ("flex-x2", "fixed-x2") for make in (machine, lambda n: pod(container({n: 1})))]
     wait_for(lambda: all(map(module_scope.refusal, wrong)), "the policies")
@@ -127,7 +127,7 @@ def test_a_vm_from_before_the_layout_can_still_be_stopped(cluster):
 
 
 def test_the_pod_policy_passes_the_type_checker(cluster):
-    policy = device_plugin_objects(pool(**FLEXIBLE), Placement())["pod-request-policy"]
+    policy = device_plugin_objects(pool(**FLEXIBLE), DeploymentOptions())["pod-request-policy"]
 
     def checked():
         status = cluster.api.get(kinds.kind_of(policy), policy["metadata"]["name"]).get("status", {})

@@ -2,10 +2,10 @@ import pytest
 
 from gpu_fabric.fabric import paths
 from gpu_fabric.manifests.publishers import device_plugin_objects, dra_mismatch, dra_objects
-from gpu_fabric.spec.cluster import Placement
-from tests.publishers.declarations import SHARED, dra_pool, pool
+from gpu_fabric.spec.cluster import DeploymentOptions
+from tests.spec.declarations import SHARED, dra_pool, pool
 
-PLACEMENT = Placement()
+PLACEMENT = DeploymentOptions()
 CONTAINER_DRIVER = {"version": "595.91.07", "os": "ubuntu24.04"}
 VM_GATES = "DeviceMetadata=true,PassthroughSupport=true"
 PARTITION_GATES = "DeviceMetadata=true,FabricManagerPartitioning=true,PassthroughSupport=true"

@@ -1,40 +1,43 @@
 """FabricManagerPolicy and DraDriver: declared inside a pool, or on their own for a pool that exists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import pulumi
 
-from gpu_fabric.manifests import pool as wanted
 from gpu_fabric.manifests.common import Object
+from gpu_fabric.manifests.pool import MAIN_ROLE, dra_driver_objects, policy_objects
 from gpu_fabric.manifests.publishers import dra_objects
 from gpu_fabric.spec import PoolSpec, SpecError
+from gpu_fabric.spec.base.marks import PLACEHOLDER
 from gpu_fabric.spec.base.model import Model
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.publishing import DraSettings
-from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy
-from pulumi_gpu_fabric import _inputs, _objects, _registry, _verdict
-from pulumi_gpu_fabric._component import Component, WithinPool, describe
+from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
+from pulumi_gpu_fabric import _inputs, _objects, _registry, _status
+from pulumi_gpu_fabric._component import Component, describe
 from pulumi_gpu_fabric.args import DraDriverArgs, FabricManagerPolicyArgs
 
 _Standalone = StandalonePolicy | StandaloneDraDriver
 
 
-def _policy_objects(pool: PoolSpec, placement: Placement, inline: bool) -> _objects.Objects:
+def _policy_objects(pool: PoolSpec, options: DeploymentOptions, inline: bool) -> _objects.Objects:
     assert pool.fabric_manager is not None
-    return wanted.policy_objects(pool.name, pool.fabric_manager, placement, inline=inline)
+    return policy_objects(pool.name, pool.fabric_manager, options, inline=inline)
 
 
-def _dra_objects(pool: PoolSpec, placement: Placement, inline: bool) -> _objects.Objects:
-    return wanted.dra_driver_objects(pool, placement, inline=inline)
+def _dra_objects(pool: PoolSpec, options: DeploymentOptions, inline: bool) -> _objects.Objects:
+    return dra_driver_objects(pool, options, inline=inline)
 
 
 def _dra_follows(pool: PoolSpec) -> _objects.Objects:
-    return dra_objects(pool, Placement())
+    return dra_objects(pool, DeploymentOptions())
 
 
-class _Companion(Component):
+class _Attachment(Component):
+    """A component that attaches settings to a pool."""
+
     pool: pulumi.Output[dict[str, Any]]
     """The pool with this applied, as `GpuPool.pool` gives it. Not set on an inline one."""
     status: pulumi.Output[dict[str, Any]]
@@ -44,28 +47,13 @@ class _Companion(Component):
     _key: str
     _model: type[_Standalone]
     _settings: type[Model]
-    _objects_for: Callable[[PoolSpec, Placement, bool], _objects.Objects]
+    _objects_for: Callable[[PoolSpec, DeploymentOptions, bool], _objects.Objects]
 
     def _build(self, name: str, args: object, keywords: Object, opts: pulumi.ResourceOptions | None) -> None:
         title = f"{self._kind} {name!r}"
-        if isinstance(args, WithinPool):
-            super().__init__(self._kind, name, opts)
-            self._build_inline(name, args)
-        else:
-            arguments = _inputs.Arguments(self._model, _inputs.merge(args, keywords, title), title)
-            super().__init__(self._kind, name, opts)
-            self._build_standalone(name, title, arguments)
-
-    def _build_inline(self, name: str, within: WithinPool) -> None:
-        outline = within.arguments.outline
-        _registry.declare(self, f"its `{self._key}` key", self._kind, outline.name)
-        real = within.arguments.derive(lambda pool: self._objects_for(pool, pool, True))
-        objects = _objects.settle(self._objects_for(outline, outline, True), real)
-        _objects.create(self, name, objects, outline, after=within.after)
-        self._finish()
-
-    def _build_standalone(self, name: str, title: str, arguments: _inputs.Arguments[_Standalone]) -> None:
-        outline = arguments.outline
+        arguments = _inputs.Arguments(self._model, _inputs.merge(args, keywords, title), title)
+        super().__init__(self._kind, name, opts)
+        provisional = arguments.provisional
         pool_id = arguments.derive(lambda given: given.pool, only=["pool"])
         if isinstance(pool_id, str):
             _registry.declare(self, title, self._kind, pool_id)
@@ -76,20 +64,25 @@ class _Companion(Component):
         pool_now = _registry.once_made(before, pool_id)
         live = _objects.read(self, f"{name}-pool", "GpuPool", pool_now, secret=True)  # its own stack may hold secrets
         spec, status = map(pulumi.Output.unsecret, (live.spec, live.status))
-        given = arguments.derive(lambda model: lambda: model)  # Pulumi would take a bare model apart
-        whole = pulumi.Output.all(given, spec, status).apply(
-            lambda parts: self._assemble(title, parts[0](), parts[1], parts[2] or {}, arguments.has_outputs)
-        )
-        stand_in = {"name": outline.pool, "nodeSelector": {_inputs.PENDING: "true"}}
-        sketch = PoolSpec.parse(stand_in | {self._key: outline.part(self._settings)}, provisional=True)
-        objects = _objects.settle(self._objects_for(sketch, outline, False), whole.apply(lambda both: both["objects"]))
         secret = arguments.has_outputs
-        children = _objects.create(self, name, objects, outline, after=[live], awaited=True, secret=secret)
-        created = children[wanted.WANTED_ROLE]
-        _registry.record(created, pool_id, companion=True)  # what this program declares next sees the pool with this
-        verdict = _verdict.judge(self, name, self._kind, created, outline, secret=secret)
+
+        def assemble(given: _Standalone) -> pulumi.Output[Object]:
+            both = pulumi.Output.all(spec, status)
+            return both.apply(lambda parts: self._assemble(title, given, parts[0], parts[1] or {}, secret))
+
+        def sketch(given: _Standalone) -> _objects.Objects:
+            pool = {"name": given.pool, "nodeSelector": {PLACEHOLDER: "true"}, self._key: given.part(self._settings)}
+            return self._objects_for(PoolSpec.parse(pool, provisional=True), given, False)
+
+        whole: pulumi.Output[Any] = pulumi.Output.from_input(arguments.derive(assemble))
+        real = whole.apply(lambda both: both["objects"])
+        objects = _objects.with_outputs(sketch(provisional), sketch(arguments.alternative), real)
+        children = _objects.create(self, name, objects, provisional, after=[live], awaited=True, secret=secret)
+        created = children[MAIN_ROLE]
+        _registry.record(created, pool_id, attachment=True)  # what this program declares next sees the pool with this
+        checked = _status.read(self, name, self._kind, created, provisional, secret=secret)
         self._finish(
-            status=verdict, pool=_verdict.once_judged(verdict, created, whole.apply(lambda both: both["pool"]))
+            status=checked, pool=_status.once_checked(checked, created, whole.apply(lambda both: both["pool"]))
         )
 
     def _unreadable(self, title: str) -> pulumi.RunError:
@@ -120,7 +113,7 @@ class _Companion(Component):
         return {"objects": self._objects_for(pool, given, False), "pool": describe(pool)}
 
 
-class FabricManagerPolicy(_Companion):
+class FabricManagerPolicy(_Attachment):
     """Sets up NVIDIA's Fabric Manager on a pool's nodes, so that multi-GPU VMs get NVLink."""
 
     _kind, _key, _model, _settings = "FabricManagerPolicy", "fabricManager", StandalonePolicy, FabricManagerSettings
@@ -136,7 +129,7 @@ class FabricManagerPolicy(_Companion):
         self._build(resource_name, args, dict(keywords), opts)
 
 
-class DraDriver(_Companion):
+class DraDriver(_Attachment):
     """Runs NVIDIA's DRA driver on a pool's nodes, as their publisher and binder."""
 
     _kind, _key, _model, _settings = "DraDriver", "dra", StandaloneDraDriver, DraSettings
@@ -150,3 +143,28 @@ class DraDriver(_Companion):
         **keywords: Unpack[DraDriverArgs],
     ) -> None:
         self._build(resource_name, args, dict(keywords), opts)
+
+
+class _Inline(_Attachment):
+    """An attachment that its pool declares, and whose arguments are the pool's."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: _inputs.Arguments[StandalonePool],
+        pool: pulumi.Resource,
+        after: pulumi.Input[Sequence[pulumi.Resource]],
+    ) -> None:
+        Component.__init__(self, self._kind, name, pulumi.ResourceOptions(parent=pool))
+        _registry.declare(self, f"its `{self._key}` key", self._kind, arguments.provisional.name)
+        objects = _objects.render(arguments, lambda given: self._objects_for(given, given, True))
+        _objects.create(self, name, objects, arguments.provisional, after=after)
+        self._finish()
+
+
+class InlinePolicy(_Inline, FabricManagerPolicy):
+    """The FabricManagerPolicy of a pool's `fabricManager` key."""
+
+
+class InlineDraDriver(_Inline, DraDriver):
+    """The DraDriver of a pool's `dra` key."""

@@ -18,7 +18,7 @@ from pulumi_gpu_fabric.virtual_machine import (
     TolerationArgs,
     kata_pod,
 )
-from tests.publishers.declarations import SHARED, dra_pool, kata, pool, vm
+from tests.spec.declarations import SHARED, dra_pool, kata, pool, vm
 
 IMAGE = "example.com/disk:1"
 

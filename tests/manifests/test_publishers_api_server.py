@@ -10,9 +10,9 @@ from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.lab.publishers.slices import resource_slice
 from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
-from gpu_fabric.spec.cluster import Placement
-from tests.publishers.declarations import SHARED, dra_pool, pool, vm
-from tests.publishers.schemas import kubevirt_crd, launcher_pod
+from gpu_fabric.spec.cluster import DeploymentOptions
+from tests.manifests.schemas import kubevirt_crd, launcher_pod
+from tests.spec.declarations import SHARED, dra_pool, pool, vm
 
 pytestmark = pytest.mark.lab
 
@@ -28,7 +28,7 @@ class Board:
 
     def __init__(self, scope, spec, folder):
         self.scope, self.spec = scope, spec
-        self.objects = dra_objects(spec, Placement(namespace=scope.name))
+        self.objects = dra_objects(spec, DeploymentOptions(namespace=scope.name))
         for obj in self.objects.values():
             scope.create(obj)
         room = {"cpu": "64", "memory": "1Ti", "pods": "100"}
@@ -145,7 +145,7 @@ def test_the_drivers_account_is_confined_to_its_own_nodes_slices(scope, tmp_path
 
 def test_the_api_server_accepts_nvidias_device_plugin(scope):
     spec = pool("z" * 40, workload="container", devicePlugin={"runtimeClassName": "nvidia"})
-    assert scope.refusal(device_plugin_objects(spec, Placement())["device-plugin"]) is None
+    assert scope.refusal(device_plugin_objects(spec, DeploymentOptions())["device-plugin"]) is None
 
 
 def test_our_edits_pass_kubevirts_own_definition_and_lose_nobodys_entry(scope, upstream):

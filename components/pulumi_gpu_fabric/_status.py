@@ -1,4 +1,4 @@
-"""Judging a pool that has settled: its warnings are shown, and its errors fail the update."""
+"""A component's `status` output, read once its pool has stopped changing. Errors in it fail the update."""
 
 from typing import Any, TypeVar
 
@@ -6,7 +6,7 @@ import pulumi
 
 from gpu_fabric.api.gpu_pool import SETTLED
 from gpu_fabric.manifests.common import Object
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from pulumi_gpu_fabric import _objects
 
 T = TypeVar("T")
@@ -15,32 +15,32 @@ T = TypeVar("T")
 _RUN_PROGRAM = "If this stopped `pulumi destroy` or `pulumi refresh`, run that with --run-program=false."
 
 
-def judge(
+def read(
     component: pulumi.Resource,
     prefix: str,
     kind: str,
-    wanted: _objects.KubeObject,
-    placement: Placement,
+    created: _objects.KubeObject,
+    options: DeploymentOptions,
     *,
     secret: bool,
 ) -> pulumi.Output[Object]:
     """The component's `status` output. It fails if the pool has."""
-    if placement.wait == "accepted" or _objects.only_renders(component):
-        return wanted.id.apply(lambda _: {"phase": "Accepted"})
-    live = _objects.read(component, f"{prefix}-status", kind, wanted.id, secret=secret)
-    judged = pulumi.Output.all(live.metadata, live.status).apply(lambda both: _judge(component, kind, *both))
-    return pulumi.Output.unsecret(judged)
+    if options.wait == "accepted" or _objects.only_renders(component):
+        return created.id.apply(lambda _: {"phase": "Accepted"})
+    live = _objects.read(component, f"{prefix}-status", kind, created.id, secret=secret)
+    checked = pulumi.Output.all(live.metadata, live.status).apply(lambda both: _check(component, kind, *both))
+    return pulumi.Output.unsecret(checked)
 
 
-def once_judged(
-    status: pulumi.Output[Object], wanted: _objects.KubeObject, value: "pulumi.Input[T]"
+def once_checked(
+    status: pulumi.Output[Object], created: _objects.KubeObject, value: "pulumi.Input[T]"
 ) -> pulumi.Output[T]:
     """`value`, held back so that nothing is built on a pool that failed. A preview need not wait to know it."""
-    gate: pulumi.Output[Any] = wanted.urn if pulumi.runtime.is_dry_run() else status
-    return gate.apply(lambda _: value)
+    awaited: pulumi.Output[Any] = created.urn if pulumi.runtime.is_dry_run() else status
+    return awaited.apply(lambda _: value)
 
 
-def _judge(component: pulumi.Resource, kind: str, metadata: Object | None, status: Object | None) -> Object:
+def _check(component: pulumi.Resource, kind: str, metadata: Object | None, status: Object | None) -> Object:
     metadata, status = metadata or {}, status or {}
     subject = f"{kind} {metadata.get('name')}"
     errors = list(status.get("errors", ()))

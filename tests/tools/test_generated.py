@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import pulumi_gpu_fabric
+from gpu_fabric.spec.base.marks import must_be_plain
 from gpu_fabric.spec.base.model import Model
 from pulumi_gpu_fabric._component import Component
-from pulumi_gpu_fabric._inputs import decides_what_exists
 from tools import generate, keys
 
 ROOT = Path(__file__).parents[2]
@@ -63,7 +63,7 @@ def test_every_key_is_described_and_plain_where_it_decides_what_exists(component
     inputs = inputs_of(component.__name__)
     assert inputs.keys() == paths_of(model)
     for path, (given, _) in inputs.items():
-        assert given.get("plain", False) == decides_what_exists(tuple(path.split("."))), path
+        assert given.get("plain", False) == must_be_plain(model, tuple(path.split("."))), path
         assert given["description"].endswith("."), path
         assert "default" not in given
         assert f"`{path.rpartition('.')[2]}`" in REFERENCE
@@ -82,8 +82,9 @@ def test_types_are_as_a_user_of_another_language_needs_them():
     assert all(name.isidentifier() for name in members)
 
 
-def test_the_reference_gives_type_default_limit_and_whether_an_output_will_do():
-    assert "| `timeoutSeconds` | integer | `1800` | 10 to 86,400 | no |" in REFERENCE
+def test_the_reference_gives_type_default_limit_cost_and_whether_an_output_will_do():
+    assert "| `allowBootDisplay` | boolean | `false` |  | yes | drain |" in REFERENCE
+    assert "| `timeoutSeconds` | integer | `1800` | 10 to 86,400 | no | none |" in REFERENCE
     assert "| `nodeSelector` | map of text | required | 16 entries of 63 characters | yes |" in REFERENCE
     assert "| `--pool NAME` | Show only this pool. |" in REFERENCE.partition("### gpu-fabric status")[2]
 

@@ -7,7 +7,7 @@ from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.manifests.publishers import publisher_daemon_set_name
 from gpu_fabric.spec import PoolSpec, SpecError, load_cluster, resources, roles
 from gpu_fabric.spec.publishing import LAYOUTS
-from tests.publishers.declarations import SHARED, dra_pool, pool
+from tests.spec.declarations import SHARED, dra_pool, pool
 
 NINE = [
     (None, None, "plugin"),
@@ -170,6 +170,16 @@ def test_a_surprise_gets_one_warning(spec, expected):
 @pytest.mark.parametrize("keys", [SHARED, H100, {"workload": "container"}])
 def test_no_audio_warning_where_no_card_has_audio_or_none_is_rebound(keys):
     assert warned(dra_pool(**keys), "dra") == []
+
+
+@pytest.mark.parametrize("pci_id", ["10de:27b8", "10de:20f1", "10de:20b5", "10de:2348", "10de:20f3"])
+def test_naming_a_card_without_audio_silences_the_audio_warning(pci_id):
+    assert warned(dra_pool(devices={"ids": [pci_id]}), "dra") == []
+
+
+def test_one_unknown_card_keeps_the_audio_warning():
+    (warning,) = warned(dra_pool(devices={"ids": ["10de:27b8", "10de:2684"]}), "dra")
+    assert "audio function" in warning
 
 
 def test_a_name_that_would_mean_two_things_is_a_clash():

@@ -7,8 +7,8 @@ from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.spec import SpecError
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
-from tests.publishers.declarations import SHARED, dra_pool, kata, pool, vm
-from tests.publishers.schemas import check_vm
+from tests.manifests.schemas import check_vm
+from tests.spec.declarations import SHARED, dra_pool, kata, pool, vm
 
 FIXED = pool(devicePlugin={"partitions": [4, 2, 1, 1]}, **SHARED)
 GRACE = pool(nodeImage={"os": "ubuntu", "cpu": "grace"})
