@@ -2,19 +2,18 @@
 
 import json
 import re
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
 from gpu_fabric.kube import kinds
-from gpu_fabric.lab import provider, pulumi_cli
+from gpu_fabric.lab import programs, provider, pulumi_cli
 from gpu_fabric.lab.console import LabError
 from gpu_fabric.lab.processes import wait_for
+from tests.e2e import readme
 from tests.e2e.stacks import diagnostics, pool_status
-from tests.publishers.schemas import open_crd
+from tests.manifests.schemas import open_crd
 
 pytestmark = pytest.mark.lab
 
@@ -24,15 +23,15 @@ SECRETS = {"image": "registry.example.com/hush-image:1", "config": "hush-config"
 
 
 class Project:
-    """A copy of the example, as far from the package as the example is."""
+    """The example, in a copy of the checkout."""
 
     def __init__(self, lab):
         provider.yaml_language_host()
-        self.lab, self.folder = lab, lab.folder / "examples/yaml"
-        self.folder.mkdir(parents=True)
-        package = shutil.copytree(ROOT / "components", lab.folder / "components", ignore=shutil.ignore_patterns("venv"))
-        (package / "venv").symlink_to(sys.prefix)  # in place of `pulumi install`, which Pulumi 3.171 and later need
-        (self.folder / "Pulumi.yaml").write_text(EXAMPLE)
+        checkout = readme.copy_checkout(lab.folder / "checkout")
+        self.lab, self.folder = lab, checkout / "examples/yaml"
+        version = programs.version_of(programs.program("pulumi"), "version")
+        if tuple(map(int, version.split(".")[:2])) >= (3, 171):  # older ones run the package in our own Python
+            pulumi_cli.run(lab.plane, checkout / "components", "install")
         self.pulumi("stack", "init", "test")
 
     def pulumi(self, *arguments):
@@ -97,12 +96,14 @@ def test_pulumi_gets_the_schema_and_generates_an_sdk_from_it(project):
     assert len(served["resources"]) == 5
     for token, resource in written["resources"].items():
         for name, given in resource["inputProperties"].items():
-            given.get("items", {}).pop("plain", None)  # the CLI drops it from a list's items
-            assert served["resources"][token]["inputProperties"][name] == given
+            got = served["resources"][token]["inputProperties"][name]
+            if "plain" not in got.get("items", {}):  # an old CLI drops it from a list's items
+                given.get("items", {}).pop("plain", None)
+            assert got == given
     project.pulumi("package", "gen-sdk", "../../components", "--language=python", "--out=sdk")
     source = next(project.folder.glob("sdk/python/*/gpu_passthrough_cluster.py")).read_text()
     assert "pools: Optional[Sequence[" in source
-    assert "image: pulumi.Input[str]" in source
+    assert "image: pulumi.Input[str]" in source.replace("_builtins.", "")
 
 
 def test_the_example_takes_its_pool_to_ready(lab, project):
