@@ -35,7 +35,7 @@ def _reference(name: str) -> Schema:
 
 
 def _mapping(keys: list[Key], owner: str, definitions: Schema, prefix: str = "") -> Schema:
-    """Only camelCase is offered for completion. snake_case is accepted."""
+    """The schema of a mapping with these keys. Only camelCase is offered for completion. snake_case is accepted."""
     properties, aliases, required = {}, {}, []
     for key in keys:
         about = {"description": key.description} | ({} if key.default in (None, [], {}) else {"default": key.default})
@@ -51,7 +51,7 @@ def _mapping(keys: list[Key], owner: str, definitions: Schema, prefix: str = "")
 
 
 def _value(key: Key, schema: Schema, definitions: Schema, *, nullable: bool = False, free: bool = False) -> Schema:
-    """A `free` value is that of a label, where a bare `true` or number means that text."""
+    """The schema of a key's value. A `free` value is that of a label, where a bare `true` or number means that text."""
     if "properties" in schema:
         assert key.model is not None
         result = _mapping(key.children, type_name(key.model), definitions)

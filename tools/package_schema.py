@@ -78,7 +78,10 @@ def _type(key: Key, schema: Schema, owner: str, types: Schema) -> Schema:
 
 
 def _enum(key: Key, choices: list[str], owner: str, types: Schema) -> Schema:
-    """Named by its key alone where a component takes that key too, so that both have one type."""
+    """A reference to the enum type of a key.
+
+    Named by its key alone where a component takes that key too, so that both have one type.
+    """
     shared = {each.name for model in MODEL_BY_COMPONENT.values() for each in keys_of(model)}
     name = ("" if key.name in shared else owner) + _pascal(key.name)
     noun = re.findall("[A-Z][a-z]*", name)[-1]  # an identifier cannot start with a digit

@@ -70,7 +70,7 @@ def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Outside code spans, <pool> would be taken for an HTML tag."""
+    """Text that is safe in a Markdown table. Outside code spans, <pool> would be taken for an HTML tag."""
     parts = text.replace("|", r"\|").split("`")
     return "`".join(part if index % 2 else part.replace("<", "&lt;") for index, part in enumerate(parts))
 
@@ -84,7 +84,7 @@ def _link(title: str) -> str:
 
 
 def _keys() -> Iterator[str]:
-    """A key that several components take is described once."""
+    """The sections about keys. A key that several components take is described once."""
     described: dict[tuple[str, str], str] = {}
     formats: dict[str, dict[str, None]] = {}
 

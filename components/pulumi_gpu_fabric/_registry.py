@@ -27,7 +27,10 @@ _by_stack: weakref.WeakKeyDictionary[pulumi.Resource, _Program] = weakref.WeakKe
 
 
 def _program() -> _Program:
-    """Always empty in the package for other languages, which builds each component alone."""
+    """What the running program has declared.
+
+    Always empty in the package for other languages, which builds each component alone.
+    """
     stack = pulumi.runtime.get_root_resource()
     return _by_stack.setdefault(stack, _Program()) if stack else _Program()
 

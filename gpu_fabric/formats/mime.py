@@ -68,7 +68,7 @@ def join(parts: list[Part]) -> str:
 
 
 def _check_nothing_is_outside(message: Message) -> None:
-    """MIME ignores text before the first boundary line and after the closing one."""
+    """Refuses text outside the parts. MIME ignores text before the first boundary line and after the closing one."""
     boundary = f"--{message.get_boundary()}"
     if (message.epilogue or "").replace(f"{boundary}--", "").strip():
         fix = f"text follows the closing line {boundary}--, and would be lost; end only the last part with that line"
@@ -79,7 +79,7 @@ def _check_nothing_is_outside(message: Message) -> None:
 
 
 def _ascii_header(name: str, raw: str) -> str:
-    """Other characters are encoded as MIME asks: in a file name, by RFC 2231."""
+    """A header in ASCII. Other characters are encoded as MIME asks: in a file name, by RFC 2231."""
     if raw.isascii():
         return raw
     text = raw.encode(errors="surrogateescape").decode().replace("\n", "")
@@ -92,7 +92,7 @@ def _ascii_header(name: str, raw: str) -> str:
 
 
 def _typed(part: Part) -> Part:
-    """Like cloud-init, go by the first line where the declared type says little."""
+    """A part with its content type. Like cloud-init, go by the first line where the declared type says little."""
     if part.type in (UNKNOWN, SCRIPT):
         start = part.text.lstrip().lower()
         return part._replace(type=next((t for s, t in _TYPE_BY_FIRST_LINE.items() if start.startswith(s)), part.type))

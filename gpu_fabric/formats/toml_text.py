@@ -10,7 +10,7 @@ from gpu_fabric.problems import KeyPath
 
 
 def load(text: str, fix: str, path: KeyPath = ()) -> dict[str, Any]:
-    """`fix` is the advice for text that is not TOML. Raises `SpecError`."""
+    """TOML text as plain data. `fix` is the advice for text that is not TOML. Raises `SpecError`."""
     # tomllib takes quadratic time over a key with thousands of parts.
     if re.search(r"(?m)^[ \t\[]*+([-\w\"' \t]++\.){64}", text):
         refuse(path, "a key has more than 64 parts; check its dots")

@@ -19,7 +19,9 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class Walker:
-    """Keeps every scalar as the text that was typed: YAML would read 10:00.0 and 1.10 as numbers.
+    """A reader of YAML text into mappings and lists.
+
+    It keeps every scalar as the text that was typed: YAML would read 10:00.0 and 1.10 as numbers.
 
     A subclass may read keys and scalars otherwise, and refuse nodes. One instance reads one text.
     """
@@ -28,12 +30,12 @@ class Walker:
         self._values = 0
 
     def documents(self, text: str) -> list[Any]:
-        """Those that are not null. Raises `SpecError`."""
+        """The text's documents that are not null. Raises `SpecError`."""
         documents = (self._value(node, ()) for node in _compose(text))
         return [document for document in documents if document is not None]
 
     def check(self, node: yaml.Node, path: KeyPath) -> None:
-        """Sees each value before it is read."""
+        """A hook that sees each node before it is read, and may refuse it."""
 
     def key(self, node: yaml.ScalarNode) -> str:
         return str(node.value)

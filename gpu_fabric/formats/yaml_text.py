@@ -33,7 +33,7 @@ def load(text: str, fix: str) -> list[dict[str, Any]]:
 
 
 def dump(*documents: object) -> str:
-    """Sorted and pure ASCII: cloud-init garbles other characters in a MIME part."""
+    """The documents as YAML text. Sorted and pure ASCII: cloud-init garbles other characters in a MIME part."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=True, width=1 << 30)
 
 

@@ -80,7 +80,7 @@ def rule(group: str, resources: list[str], verbs: str, resource_names: list[str]
 
 
 def scc_rule(name: str) -> Object:
-    """Admits a pod on OpenShift, and means nothing elsewhere."""
+    """The RBAC rule that admits a pod on OpenShift. It means nothing elsewhere."""
     return rule("security.openshift.io", ["securitycontextconstraints"], "use", [name])
 
 

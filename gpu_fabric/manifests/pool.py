@@ -9,7 +9,8 @@ from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
-from gpu_fabric.spec.pool import PoolSettings, PoolSpec
+from gpu_fabric.spec.pool import PoolSpec
+from gpu_fabric.spec.pool_keys import PoolSettings
 
 MAIN_ROLE = "object"  # of the GpuPool, FabricManagerPolicy or DraDriver itself
 

@@ -22,6 +22,8 @@ from gpu_fabric.spec.base.model import CelRule, Model, fold
 from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, Image, ObjectName, Text
 
 Publisher = Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
+# These move each GPU to vfio themselves, when a VM starts. For the others the agent does.
+BINDING_PUBLISHERS: tuple[Publisher, ...] = ("dra",)
 
 PARTITION_SIZES = (1, 2, 4, 8)
 BOARD_GPUS = 8

@@ -4,8 +4,8 @@ from typing import Literal
 
 from gpu_fabric.spec.fabric import DriverSource, FabricManagerSettings, FabricMode
 from gpu_fabric.spec.pool_keys import PoolKeys
+from gpu_fabric.spec.publishing import BINDING_PUBLISHERS, choose_publisher
 from gpu_fabric.spec.publishing import Publisher as Publisher
-from gpu_fabric.spec.publishing import choose_publisher
 
 Binder = Literal["agent", "publisher", "none"]
 
@@ -33,7 +33,7 @@ def binder(pool: PoolKeys) -> Binder:
     """Who moves the GPUs to vfio. With `none` they stay on NVIDIA's driver."""
     if pool.workload == "container" or fabric_mode(pool) == "vgpu":
         return "none"
-    return "publisher" if publisher(pool) == "dra" else "agent"
+    return "publisher" if publisher(pool) in BINDING_PUBLISHERS else "agent"
 
 
 def host_settings(pool: PoolKeys) -> FabricManagerSettings | None:

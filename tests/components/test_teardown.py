@@ -73,7 +73,7 @@ def test_what_only_names_a_pool_goes_before_it_in_whichever_order_it_is_declared
     assert "spare-object" not in engine.waits_for("policy-object")
 
 
-def test_a_guest_goes_before_its_pools_companions_though_it_took_the_pools_own_output(run):  # noqa: F811
+def test_a_guest_goes_before_its_pools_attachments_though_it_took_the_pools_own_output(run):  # noqa: F811
     def program():
         prod = explicit("prod")
         gpus = cluster(POOL, SPARE | {"workload": "kata"}, opts=prod)

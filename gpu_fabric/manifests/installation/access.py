@@ -93,12 +93,18 @@ def _account(name: str, component: str, namespace: str, cluster_rules: list[Obje
 
 
 def owner_key(owner: str) -> str:
-    """A key for each owner: providers before 4.29 adopt what exists, and would merge a second owner in silently."""
+    """The namespace's annotation key for one owner.
+
+    Each has its own, since providers before 4.29 adopt what exists and would merge a second owner in silently.
+    """
     return names.OWNER_ANNOTATION_PREFIX + revision(owner)
 
 
 def single_installation(installation: Installation, owner: str = "") -> dict[str, Object]:
-    """A second namespace would double every agent, and a second owner's destroy would take the first's objects."""
+    """The admission policy that allows one installation in a cluster.
+
+    A second namespace would double every agent, and a second owner's destroy would take the first's objects.
+    """
     owners = f"metadata.?annotations.orValue({{}}).filter(k, k.startsWith('{names.OWNER_ANNOTATION_PREFIX}'))"
     namespaces = {
         "apiGroups": [""],

@@ -20,7 +20,10 @@ def workload_objects(installation: Installation) -> dict[str, Object]:
 
 
 def foundation_objects(installation: Installation, owner: str = "") -> dict[str, Object]:
-    """They depend on `namespace` and `kubevirt` alone. `owner` is the component and stack that declare them."""
+    """The installation's objects other than its workloads, CRDs and monitoring.
+
+    They depend on `namespace` and `kubevirt` alone. `owner` is the component and stack that declare them.
+    """
     namespace = kube_object("v1", "Namespace", installation.namespace, "namespace")
     namespace["metadata"]["labels"] |= {
         f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "audit", "warn")

@@ -7,7 +7,10 @@ _NO_LIMIT = "1M"
 
 
 def priority_quota(namespace: str) -> Object:
-    """An API server with `limitedResources` keeps the critical classes to namespaces whose quota names them."""
+    """The ResourceQuota that lets our pods use the critical priority classes.
+
+    An API server with `limitedResources` keeps the critical classes to namespaces whose quota names them.
+    """
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": _CLASSES}
     spec = {"hard": {"pods": _NO_LIMIT}, "scopeSelector": {"matchExpressions": [scope]}}
     return kube_object("v1", "ResourceQuota", "gpu-fabric-priority-classes", "installation", namespace, spec=spec)

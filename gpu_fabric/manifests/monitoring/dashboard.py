@@ -80,7 +80,10 @@ def model() -> Object:
 
 
 def _of_agents(metric: str) -> str:
-    """An agent's metrics name no pool: the controller says which nodes a pool has."""
+    """A query of the agents' metrics, limited to the chosen pools.
+
+    An agent's metrics name no pool: the controller says which nodes a pool has.
+    """
     return f"{metric}{{{AGENT_JOB}}} and on (node) gpu_fabric_pool_node_state{{{_POOLS}}}"
 
 

@@ -90,7 +90,7 @@ def karpenter_objects(
 
 
 def _ami_term(resolved: launch.Launch) -> dict[str, str]:
-    """Never an alias, which picks the NVIDIA variant whatever the pool says."""
+    """The EC2NodeClass's AMI selector term. Never an alias, which picks the NVIDIA variant whatever the pool says."""
     if resolved.ami:
         return {"id": resolved.ami.id}
     return {"ssmParameter": f"{amis.ssm_folder(resolved.needs.image, resolved.kubernetes_version)}/image_id"}

@@ -23,7 +23,7 @@ _JOIN_SETTINGS = {
 
 @dataclass(frozen=True)
 class NodeGroupArguments:
-    """What follows from the pool. You add the cluster, role, subnets, size and the template's ID."""
+    """The arguments that follow from the pool. You add the cluster, role, subnets, size and the template's ID."""
 
     launch_template: dict[str, Any]
     """Keyword arguments for pulumi_aws.ec2.LaunchTemplate."""

@@ -44,7 +44,10 @@ class Merger:
         return given[0]
 
     def merge(self, ours: Any, theirs: Any, path: KeyPath = ()) -> Any:
-        """Mappings are joined. Our list items come first, and items with the same path, name or key are merged."""
+        """Our settings and theirs as one.
+
+        Mappings are joined. Our list items come first, and items with the same path, name or key are merged.
+        """
         if theirs is None:
             return ours
         if isinstance(ours, dict) and isinstance(theirs, dict):

@@ -66,7 +66,10 @@ def _load(part: mime.Part, merger: Merger) -> dict[str, Any]:
 
 
 def _merge(config: dict[str, Any], theirs: dict[str, Any], merger: Merger) -> dict[str, Any]:
-    """Where the user reboots too, the node does so if either side asks for it."""
+    """Our cloud-config and the user's as one.
+
+    Where the user reboots too, the node does so if either side asks for it.
+    """
     mode, condition = (to_data(value_at(theirs, "power_state", key)) for key in ("mode", "condition"))
     if mode == "reboot" and scalar_text(condition).lower() in ("", "true"):
         config = {key: value for key, value in config.items() if key != "power_state"}
@@ -78,7 +81,7 @@ def _merge(config: dict[str, Any], theirs: dict[str, Any], merger: Merger) -> di
 
 
 def _or_reboot_needed(condition: str | list[Any]) -> str:
-    """cloud-init gives text to a shell, and runs a list as it is."""
+    """The user's reboot condition, widened by ours. cloud-init gives text to a shell, and runs a list as it is."""
     if isinstance(condition, str) and condition.partition(" || ")[0] == _REBOOT_NEEDED:
         return condition
     words = ["sh", "-c", condition] if isinstance(condition, str) else map(scalar_text, condition)

@@ -28,7 +28,7 @@ put() {
 
 
 def module_files(needs: Needs) -> dict[str, str]:
-    """Text by path."""
+    """The text of each file that configures kernel modules, by path."""
     files = {}
     if needs.modules:
         files["/etc/modules-load.d/gpu-fabric.conf"] = "".join(f"{module}\n" for module in needs.modules)
@@ -44,7 +44,10 @@ def kubelet_flags(labels: dict[str, str], taints: list[str]) -> list[str]:
 
 
 def script(needs: Needs, *, files: dict[str, str], reboot: list[str]) -> str:
-    """Writes `files`, updates the boot loader, and runs the lines `reboot` if the running kernel lacks an argument."""
+    """The shell script that prepares a node.
+
+    It writes `files`, updates the boot loader, and runs the lines `reboot` if the running kernel lacks an argument.
+    """
     steps = [f"put {path} <<'END'\n{text}END" for path, text in files.items()] + _boot_loader_commands(needs)
     digest = hashlib.sha256(repr((steps, needs.kernel_arguments, needs.modules)).encode()).hexdigest()[:16]
     load = [f"run modprobe -a {' '.join(needs.modules)}"] if needs.modules else []

@@ -43,7 +43,10 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
 
 
 def _join(documents: list[dict[str, Any]]) -> dict[str, Any]:
-    """As nodeadm joins NodeConfigs: later values win, kubelet flags add up, and containerd's TOML is merged."""
+    """The user's NodeConfigs as one, joined as nodeadm does it.
+
+    Later values win, kubelet flags add up, and containerd's TOML is merged.
+    """
     joined: dict[str, Any] = functools.reduce(_overlay, documents, {})
     texts = [text for document in documents if (text := value_at(document, *_CONTAINERD))]
     section = value_at(joined, *_CONTAINERD[:-1])
@@ -64,7 +67,10 @@ def _overlay(earlier: Any, later: Any, path: tuple[str, ...] = ()) -> Any:
 
 
 def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
-    """Takes the labels and taints out of `theirs`: of two --register-with-taints, the kubelet keeps only the last."""
+    """The kubelet's flags for labels and taints, ours and theirs together.
+
+    Takes the labels and taints out of `theirs`: of two --register-with-taints, the kubelet keeps only the last.
+    """
     labels: dict[str, str] = {}
     texts: set[str] = set()
     given = merger.list_at(theirs, *FLAGS)

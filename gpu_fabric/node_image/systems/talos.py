@@ -70,7 +70,10 @@ def _modules(needs: Needs) -> list[Document]:
 
 
 def _kubelet_config(needs: Needs) -> Document:
-    """Talos would keep trying to put back a taint of its own, so the kubelet registers with ours instead."""
+    """The kubelet's configuration, with our taints.
+
+    Talos would keep trying to put back a taint of its own, so the kubelet registers with ours instead.
+    """
     return without_empty({"registerWithTaints": [taint.to_data() for taint in needs.taints]})
 
 

@@ -1,5 +1,7 @@
 """Models as the structural OpenAPI schemas that a CRD takes."""
 
+import functools
+import json
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -21,8 +23,14 @@ class _WithCelRules(GenerateJsonSchema):
 
 
 def structural_schema(model: type[Model], *, rules: bool = True) -> dict[str, Any]:
-    schema = model.model_json_schema(schema_generator=_WithCelRules)
+    """A model's schema, with its CEL `rules` or without. Each call gives a copy of its own."""
+    schema = json.loads(_json_schema(model))
     return _flatten(schema, schema.get("$defs", {}), _DROPPED if rules else _DROPPED | {_VALIDATIONS})
+
+
+@functools.cache
+def _json_schema(model: type[Model]) -> str:
+    return json.dumps(model.model_json_schema(schema_generator=_WithCelRules))
 
 
 def _flatten(node: dict[str, Any], definitions: dict[str, Any], dropped: set[str]) -> dict[str, Any]:
