@@ -1,4 +1,4 @@
-"""The specs and the status of the three kinds that say what is wanted."""
+"""The specs and the status of the three kinds that declare a pool."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,13 +8,15 @@ from gpu_fabric.api.status import Condition, Message, Word
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.base.values import PoolName
 from gpu_fabric.spec.fabric import FabricManagerSettings
-from gpu_fabric.spec.pool import PoolSettings
+from gpu_fabric.spec.pool_keys import PoolSettings
 from gpu_fabric.spec.publishing import DraSettings
 
 SETTLED = "Settled"
 MOST_LISTED = 20
 MOST_RECORDED = 10_000  # twice the nodes that Kubernetes supports, as a node can have two deadlines
 DIGEST_LENGTH = 12
+
+PoolPhase = Literal["Ready", "Progressing", "Waiting", "Degraded", "Failed", "Deleting"]
 
 _Digest = Annotated[str, Field(max_length=DIGEST_LENGTH)]
 _IMMUTABLE = {"x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "cannot change; make a new object"}]}
@@ -79,7 +81,7 @@ class Refusal(Model):
     """What the API server said."""
 
 
-class Record(Model):
+class ControllerState(Model):
     """What only the running controller knows, for `gpu-fabric status`. Nothing else should rely on the digests."""
 
     deadline_seconds: int = 0
@@ -99,7 +101,7 @@ class PoolStatus(Model):
     """The generation that this status describes."""
     progress: Message
     """`Settled` once nothing more will happen by itself, whether that ended well or badly."""
-    phase: Literal["Ready", "Progressing", "Waiting", "Degraded", "Failed", "Deleting"]
+    phase: PoolPhase
     """The state in one word. `Degraded` has failed nodes, but no more than `maxFailed`."""
     nodes: NodeCounts
     """The pool's nodes, by state."""
@@ -113,7 +115,7 @@ class PoolStatus(Model):
     """What deserves a look but fails no update."""
     conditions: tuple[Condition, ...] = Field(default=(), max_length=4)
     """The Ready condition."""
-    record: Record | None = None
+    record: ControllerState | None = None
     """Passed deadlines and refused writes, while there are any."""
     declaration: Annotated[
         dict[str, Any] | None, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})

@@ -113,8 +113,8 @@ class Reason(StrEnum):
     INTERNAL_ERROR = (
         "InternalError",
         "failed",
-        "A fault in the agent, which keeps trying",
-        "Report it, with the agent's log",
+        "A fault in the agent or the controller, which keeps trying",
+        "Report it, with the log that is named",
     )
     WORKLOADS_RUNNING = (
         "WorkloadsRunning",
@@ -216,6 +216,24 @@ class Reason(StrEnum):
     )
     OVERLAP = "Overlap", "warning", "Two pools select a node, and the older keeps it", "Make the selectors differ"
     DELETING = "Deleting", "progressing", "The pool has no nodes left, and is about to go"
+    GATE_DISABLED = (
+        "GateDisabled",
+        "warning",
+        "The pool needs a feature gate that is in KubeVirt's `disabledFeatureGates`",
+        "Take it off that list",
+    )
+    SECOND_PUBLISHER = (
+        "SecondPublisher",
+        "warning",
+        "KubeVirt's own device plugin would offer the pool's GPUs as well",
+        "Remove that entry of `permittedHostDevices`, or give it `externalResourceProvider: true`",
+    )
+    KUBE_VIRT_LEFT_ALONE = (
+        "KubeVirtLeftAlone",
+        "warning",
+        "A newer gpu-fabric last changed the KubeVirt resource, so this one does not",
+        "Upgrade, or remove the annotation that is named",
+    )
     CLUSTER_DELETING = (
         "ClusterDeleting",
         "waiting",

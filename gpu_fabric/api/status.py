@@ -1,10 +1,10 @@
 """What the statuses of all four kinds share. Everything is bounded, since an agent is not trusted."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple, NewType, get_args
 
 from pydantic import Field
 
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.spec.base.model import Model
 
 LONGEST_MESSAGE = 2000
@@ -12,13 +12,40 @@ LONGEST_MESSAGE = 2000
 Word = Annotated[str, Field(max_length=128)]
 Message = Annotated[str, Field(max_length=LONGEST_MESSAGE)]
 
+ConditionStatus = Literal["True", "False", "Unknown"]
+
+# How a node, a pool or a workload stands.
+State = Literal["ready", "progressing", "waiting", "failed"]
+STATES: tuple[State, ...] = get_args(State)
+
+# A reason as an agent wrote it. That agent may be of another release, so the catalogue need not have it.
+ReportedReason = NewType("ReportedReason", str)
+
+
+class Note(NamedTuple):
+    """An error or a warning of a pool."""
+
+    reason: Reason
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+
+class NodeStatus(NamedTuple):
+    """How the controller finds a node, from its agent's report and from everything else that it watches."""
+
+    state: State
+    reason: Reason | ReportedReason
+    message: str = ""
+
 
 class Condition(Model):
     """One aspect of an object's state. Waiting is `Unknown`."""
 
     type: Word
     """The aspect."""
-    status: Literal["True", "False", "Unknown"]
+    status: ConditionStatus
     """Whether it holds."""
     reason: Word
     """Why, in one CamelCase word."""
@@ -32,18 +59,3 @@ class Condition(Model):
 
 def clip(message: str, length: int = LONGEST_MESSAGE) -> str:
     return message if len(message) <= length else f"{message[: length - 1]}…"
-
-
-def condition(
-    before: Iterable[Mapping[str, Any]], kind: str, status: str, reason: str, message: str, generation: int, now: str
-) -> dict[str, Any]:
-    """A condition as data, keeping its transition time from `before` if its status is the same."""
-    since = next((c["lastTransitionTime"] for c in before if (c["type"], c["status"]) == (kind, status)), now)
-    return {
-        "type": kind,
-        "status": status,
-        "reason": reason,
-        "message": clip(message),
-        "lastTransitionTime": since,
-        "observedGeneration": generation,
-    }

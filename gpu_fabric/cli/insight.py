@@ -12,9 +12,10 @@ from pathlib import Path
 import click
 
 from gpu_fabric.cli.host_options import json_option
+from gpu_fabric.controller.evaluation import evaluate
+from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.explanation import Explanation, explain_node, explain_pool
-from gpu_fabric.insight.judgement import judge
-from gpu_fabric.insight.overview import Cluster, Overview, overview
+from gpu_fabric.insight.overview import Overview, overview
 from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
 from gpu_fabric.insight.reading import NotInstalledError, Reader
 from gpu_fabric.insight.workloads import explain_workload
@@ -51,14 +52,14 @@ _context = click.option("--context", default="", metavar="NAME", help="Its conte
 @_context
 def status(pool: str | None, devices: bool, watch: bool, as_json: bool, kubeconfig: Path | None, context: str) -> None:
     """Show the pools, their nodes, and who holds which GPUs and partitions."""
-    wanted = None if pool is None else _checked_name(pool, "--pool")
+    only = None if pool is None else _checked_name(pool, "--pool")
 
     def seen_in(cluster: Cluster) -> Overview:
-        seen = overview(cluster, judge(cluster.snapshot))
+        seen = overview(cluster, evaluate(cluster.snapshot))
         # A watch may be started before its pool exists, and goes on after it.
-        if wanted and not watch and wanted not in cluster.snapshot.pools:
-            raise _not_found("pool", wanted, cluster.snapshot.pools)
-        return seen.of_pool(wanted) if wanted else seen
+        if only and not watch and only not in cluster.snapshot.pools:
+            raise _not_found("pool", only, cluster.snapshot.pools)
+        return seen.of_pool(only) if only else seen
 
     def frame(cluster: Cluster) -> str:
         seen = seen_in(cluster)
@@ -102,14 +103,14 @@ def explain(
 
 def _explanation(reader: Reader, kinds: list[str], namespace: str, name: str) -> tuple[str, Explanation]:
     cluster = reader.read()
-    snapshot, judgement = cluster.snapshot, judge(cluster.snapshot)
+    snapshot, evaluation = cluster.snapshot, evaluate(cluster.snapshot)
     if "node" in kinds and name in snapshot.nodes:
-        return "node", explain_node(snapshot.nodes[name], judgement)
+        return "node", explain_node(snapshot.nodes[name], evaluation)
     if "pool" in kinds and name in snapshot.pools:
-        return "pool", explain_pool(judgement.pools[name], judgement)
+        return "pool", explain_pool(evaluation.pools[name], evaluation)
     for kind, find in (("vm", reader.virtual_machine), ("pod", reader.pod)):
         if kind in kinds and (workload := find(name, namespace)):
-            return kind, explain_workload(workload, cluster, judgement)
+            return kind, explain_workload(workload, cluster, evaluation)
     known = [*(snapshot.nodes if "node" in kinds else ()), *(snapshot.pools if "pool" in kinds else ())]
     raise _not_found(" or ".join(kinds), name, known, namespace if {"vm", "pod"} & set(kinds) else "")
 

@@ -7,6 +7,8 @@ from types import ModuleType
 
 _PACKAGE = "gpu_fabric."
 _MOVED = {
+    "controller.gpu_operator": "compat.controller_gpu_operator",
+    "controller.kubevirt": "compat.controller_kubevirt",
     "kube.clock": "kube.timestamps",
     "manifests.vm": "manifests.guest.vm",
     "manifests.vm_pool": "manifests.guest.pool",

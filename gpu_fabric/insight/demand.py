@@ -2,34 +2,36 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.views.base import View
+from gpu_fabric.api.views.dra import ClaimView
+from gpu_fabric.api.views.tenant_pod import TenantPodView
+from gpu_fabric.controller.evaluation import Evaluation
+from gpu_fabric.controller.resolved import ResolvedPool
 from gpu_fabric.insight import scheduling
+from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.explanation import Explanation
-from gpu_fabric.insight.fields import listed
-from gpu_fabric.insight.judgement import Judgement
-from gpu_fabric.insight.overview import Cluster
-from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.publishers.dra_classes import standard_classes
-from gpu_fabric.spec import PoolSpec, names, resources, roles
+from gpu_fabric.spec import names, resources
 from gpu_fabric.text import listing
 
-_STANDARD_CLASSES = {obj["metadata"]["name"] for obj in standard_classes().values()}
+_STANDARD_CLASSES = {View.of(obj).name for obj in standard_classes().values()}
 _PARTITION_ATTRIBUTE = f"{resources.DRA_DRIVER}/partition"
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Counts by extended resource and by DeviceClass. `partition` says that the GPUs must be those of one, and
-    `whole_node` that it wants all that a node has. `allocated_on` is the node of GPUs that a claim has already."""
+    """What one pod asks of our pools."""
 
-    resources: Counter[str]
-    classes: Counter[str]
+    resources: Counter[str]  # by extended resource
+    classes: Counter[str]  # by DeviceClass
     gpus: int
-    partition: bool
-    whole_node: bool
-    allocated_on: str | None
+    partition: bool  # the GPUs must be those of one partition
+    whole_node: bool  # it asks for all that a node has
+    allocated_on: str | None  # the node of the GPUs that one of its claims has already
 
     @property
     def names(self) -> set[str]:
@@ -40,100 +42,87 @@ class Demand:
         return ", ".join(f"{name}: {count}" for name, count in sorted(counts.items())) or "the GPUs of its claim"
 
 
-def on_offer(pool: PoolSpec, device_classes: Collection[str]) -> list[str]:
+def on_offer(pool: ResolvedPool, device_classes: Collection[str]) -> list[str]:
     """The extended resources and DeviceClasses by which the pool's GPUs are asked for.
 
     NVIDIA's standard classes reach every DRA pool, but only if they are among the cluster's `device_classes`.
     """
-    publisher = roles.publisher(pool)
-    if publisher in ("dra", "host-dra"):
-        return [resources.device_class(pool), *sorted(_STANDARD_CLASSES.intersection(device_classes))]
-    if publisher in ("nvidia-device-plugin", "host-device-plugin"):
-        return [resources.NVIDIA_GPU]
-    return resources.resources(pool).all()
+    group = pool.plan.primary
+    if group.device_class:
+        return [group.device_class, *sorted(_STANDARD_CLASSES.intersection(device_classes))]
+    return [group.publisher.fixed_resource] if group.publisher.fixed_resource else group.resources.all()
 
 
-def claim_names(pod: Object) -> Iterator[tuple[str, str | None]]:
-    """Each claim as the pod's spec names it, and its ResourceClaim's name once there is one."""
-    made = {each["name"]: each.get("resourceClaimName") for each in listed(pod, "status", "resourceClaimStatuses")}
-    for each in listed(pod, "spec", "resourceClaims"):
-        if own := each.get("resourceClaimName"):
-            yield f"ResourceClaim {own}", own
-        elif made.get(each["name"], "pending"):  # an entry with no name means that none is needed
-            yield f"ResourceClaimTemplate {each['resourceClaimTemplateName']}", made.get(each["name"])
-
-
-def demand_of(pod: Object, claims: list[Object], cluster: Cluster, judgement: Judgement) -> Demand:
-    """Other people's resources and classes are left out, unless they look like a slip for one of ours."""
-    specs = _specs(judgement)
-    known = {name for spec in specs for name in _in_any_mode(spec)} | {resources.NVIDIA_GPU, *_STANDARD_CLASSES}
+def demand_of(pod: TenantPodView, claims: list[ClaimView], cluster: Cluster, evaluation: Evaluation) -> Demand:
+    """A pod's demand. Other people's resources and classes are left out, unless they look like a slip for ours."""
+    pools = _pools(evaluation)
+    known = {name for pool in pools for name in _in_any_mode(pool)} | {resources.NVIDIA_GPU, *_STANDARD_CLASSES}
 
     def ours(name: str) -> bool:
         return name in known or names.GROUP in name or bool(_slip(name, known))
 
     asked = Counter({name: count for name, count in scheduling.extended_requests(pod).items() if ours(name)})
-    pending = [claim for claim in claims if not claim.get("status", {}).get("allocation")]
-    requests = [
-        least
-        for claim in pending
-        for request in listed(claim, "spec", "devices", "requests")
-        if ours((least := request.get("exactly") or request["firstAvailable"][-1])["deviceClassName"])
-    ]
-    classes = sum((Counter({each["deviceClassName"]: each.get("count", 1)}) for each in requests), Counter[str]())
-    exclusive = [each for each in requests if not each.get("adminAccess")]
-    # With selectors of its own, which are not judged, "all" may be as few as one.
-    whole_node = any(each.get("allocationMode") == "All" and not each.get("selectors") for each in exclusive)
-    constraints = (each for claim in pending for each in listed(claim, "spec", "devices", "constraints"))
-    partition = any(each.get("matchAttribute", "").startswith(_PARTITION_ATTRIBUTE) for each in constraints)
-    reserved = [resources.reserved(spec) for spec in specs]
+    pending = [claim for claim in claims if not claim.allocated]
+    requests = [request for claim in pending for request in claim.requests if ours(request.device_class)]
+    classes = sum((Counter({each.device_class: each.devices}) for each in requests), Counter[str]())
+    exclusive = [each for each in requests if not each.admin_access]
+    # With selectors of its own, which are not evaluated, "all" may be as few as one.
+    whole_node = any(each.takes_all and not each.has_selectors for each in exclusive)
+    partition = any(name.startswith(_PARTITION_ATTRIBUTE) for claim in pending for name in claim.matched_attributes)
+    reserved = [resources.reserved(pool.spec) for pool in pools]
     partition |= any(name in asked for each in reserved for name in each.partitions.values())
     others = {name for each in reserved for name in (each.counter, each.nvswitches, each.audio)}
-    gpus = sum(count for name, count in asked.items() if name not in others)
-    gpus += sum(each.get("count", 1) for each in exclusive)
+    gpus = sum(count for name, count in asked.items() if name not in others) + sum(each.devices for each in exclusive)
     return Demand(asked, classes, gpus, partition, whole_node, _allocated_on(claims, cluster))
 
 
-def _allocated_on(claims: list[Object], cluster: Cluster) -> str | None:
-    """NVIDIA's driver names each pool of devices after its node, which serves once the slices have gone."""
-    nodes = {each["spec"]["pool"]["name"]: each["spec"].get("nodeName") for each in cluster.slices.values()}
-    results = (each for claim in claims for each in listed(claim, "status", "allocation", "devices", "results"))
-    return next((nodes.get(r["pool"]) or r["pool"] for r in results if r["driver"] == resources.DRA_DRIVER), None)
+def _allocated_on(claims: list[ClaimView], cluster: Cluster) -> str | None:
+    """The node of the claims' GPUs. Without a slice that is their pool's name, as NVIDIA's driver names it so."""
+    nodes = {each.pool: each.node for each in cluster.snapshot.slices.values()}
+    devices = (each for claim in claims for each in claim.devices if each.driver == resources.DRA_DRIVER)
+    return next((nodes.get(each.pool) or each.pool for each in devices), None)
 
 
-def why_no_pool(demand: Demand, cluster: Cluster, judgement: Judgement) -> Explanation:
-    """For a demand that no one pool meets."""
-    specs, classes = _specs(judgement), cluster.device_classes
-    offered = {name for spec in specs for name in on_offer(spec, classes)}
+def why_no_pool(demand: Demand, cluster: Cluster, evaluation: Evaluation) -> Explanation:
+    """Why no one pool meets a demand."""
+    pools, classes = _pools(evaluation), cluster.device_classes
+    offered = {name for pool in pools for name in on_offer(pool, classes)}
+    own_classes = sorted({name for pool in pools if (name := pool.plan.primary.device_class)})
     for name in sorted(demand.names - offered):
-        if name in _STANDARD_CLASSES and (own := sorted(offered.intersection(map(resources.device_class, specs)))):
-            fix = f"ask for one of {listing(own)}, or set dra.standardDeviceClasses in one pool"
-            return Explanation("failed", "NotOffered", f"there is no DeviceClass {name}; {fix}")
-        if owner := next((spec for spec in specs if name in _in_any_mode(spec)), None):
+        if name in _STANDARD_CLASSES and own_classes:
+            fix = f"ask for one of {listing(own_classes)}, or set dra.standardDeviceClasses in one pool"
+            return Explanation("failed", Reason.NOT_OFFERED, f"there is no DeviceClass {name}; {fix}")
+        if owner := next((pool for pool in pools if name in _in_any_mode(pool)), None):
             own = on_offer(owner, classes)
             instead = f"ask for one of {listing(own)}" if own else "turn a publisher on"
-            now = f"its mode is {roles.fabric_mode(owner)} and its publisher {roles.publisher(owner)}"
-            return Explanation("failed", "NotOffered", f"pool {owner.name} does not offer {name}, as {now}; {instead}")
+            now = f"its mode is {owner.plan.primary.fabric_mode} and its publisher {owner.publisher.name}"
+            message = f"pool {owner.spec.name} does not offer {name}, as {now}; {instead}"
+            return Explanation("failed", Reason.NOT_OFFERED, message)
         sizes = sorted(
             each for each in offered if "-x" in name and each.rpartition("-x")[0] == name.rpartition("-x")[0]
         )
         if sizes:
             message = f"there is no partition of that size; ask for one of {listing(sizes)}"
-            return Explanation("failed", "UnknownResource", f"no pool offers {name}: {message}")
+            return Explanation("failed", Reason.UNKNOWN_RESOURCE, f"no pool offers {name}: {message}")
         close = _slip(name, offered)
         fix = f"did you mean {close}?" if close else f"ask for one of {listing(sorted(offered))}"
-        return Explanation("failed", "UnknownResource", f"no pool offers {name}; {fix if offered else 'declare one'}")
-    return Explanation("failed", "MixedPools", f"no one pool offers all of {demand}; ask for one pool's resources only")
+        return Explanation(
+            "failed", Reason.UNKNOWN_RESOURCE, f"no pool offers {name}; {fix if offered else 'declare one'}"
+        )
+    return Explanation(
+        "failed", Reason.MIXED_POOLS, f"no one pool offers all of {demand}; ask for one pool's resources only"
+    )
 
 
-def _specs(judgement: Judgement) -> list[PoolSpec]:
+def _pools(evaluation: Evaluation) -> list[ResolvedPool]:
     """The pools as they are declared, and as nodes still have them."""
-    wanted = (pool.footprint for pool in judgement.pools.values())
-    held = (node.current for node, _ in judgement.members.values())
-    return [each.spec for each in dict.fromkeys((*wanted, *held)) if each]
+    declared = (pool.resolved for pool in evaluation.pools.values())
+    stored = (node.current for node in evaluation.nodes.values())
+    return [each for each in dict.fromkeys((*declared, *stored)) if each]
 
 
-def _in_any_mode(pool: PoolSpec) -> list[str]:
-    return [*resources.reserved(pool).all(), resources.base_name(pool), resources.device_class(pool)]
+def _in_any_mode(pool: ResolvedPool) -> list[str]:
+    return [*resources.reserved(pool.spec).all(), resources.base_name(pool.spec), resources.device_class(pool.spec)]
 
 
 def _slip(name: str, known: set[str]) -> str | None:

@@ -1,28 +1,24 @@
 """The one reason why a node or a pool is as it is."""
 
-import re
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from gpu_fabric.controller.pools import Pool
-from gpu_fabric.insight.judgement import Judgement
-from gpu_fabric.kube.api import Object
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.status import ReportedReason, State
+from gpu_fabric.api.views.base import Labels, missing_labels, selects
+from gpu_fabric.api.views.gpu_node import NO_REPORT
+from gpu_fabric.api.views.node import NodeView
+from gpu_fabric.controller.evaluation import Evaluation, PoolEvaluation
 from gpu_fabric.spec import names
 from gpu_fabric.text import listing
 
-State = Literal["ready", "progressing", "waiting", "failed"]
-
-CONTROLLER_DOWN = (
-    "no controller pod is ready, so nothing changes and no start-up taint is lifted; see why with "
-    f"`kubectl describe pods -A -l app.kubernetes.io/name={names.CONTROLLER}`"
-)
 UNDER_WAY = "this ends by itself; follow it with `gpu-fabric status --watch`"
-_WORST_FIRST = ("failed", "progressing", "waiting", "ready")
-_POOL_ERROR = re.compile(r"([A-Z]\w+): (.*)", re.DOTALL)
+_WORST_FIRST: tuple[State, ...] = ("failed", "progressing", "waiting", "ready")
 
 
 @dataclass(frozen=True)
-class Step:
+class AgentCondition:
+    """How one of an agent's steps ended."""
+
     type: str
     status: str
     reason: str
@@ -30,118 +26,107 @@ class Step:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`message` names the cause and the fix. `node` is where the cause lies, and `steps` how far its agent got."""
+    """A state, with its cause and fix in `message`. `node` is where the cause lies, `steps` how far its agent got."""
 
     state: State
-    reason: str
+    reason: Reason | ReportedReason
     message: str
     node: str | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[AgentCondition] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def after(self, preamble: str) -> "Explanation":
         return replace(self, message=f"{preamble}: {self.message}")
 
 
-def explain_node(node: Object, judgement: Judgement) -> Explanation:
-    name = node["metadata"]["name"]
-    if name not in judgement.members:
-        return _outside_every_pool(node, judgement)
-    state, verdict = judgement.members[name]
-    current = state.status if state.phase and state.reachable else {}
-    if verdict.state == "ready":
-        offered = listing(f"{resource}: {count}" for resource, count in current.get("offered", {}).items())
-        message = f"it offers {offered}" if offered else current.get("message") or "it is as declared"
+CONTROLLER_DOWN = Explanation(
+    "failed",
+    Reason.CONTROLLER_DOWN,
+    "no controller pod is ready, so nothing changes and no start-up taint is lifted; see why with "
+    f"`kubectl describe pods -A -l app.kubernetes.io/name={names.CONTROLLER}`",
+)
+
+
+def explain_node(view: NodeView, evaluation: Evaluation) -> Explanation:
+    node = evaluation.nodes.get(view.name)
+    if node is None:
+        return _outside_every_pool(view, evaluation)
+    status, report = node.status, NO_REPORT if node.stale else node.report
+    if status.state == "ready":
+        offered = listing(f"{resource}: {count}" for resource, count in report.offered.items())
+        message = f"it offers {offered}" if offered else report.message or "it is as declared"
     else:
-        message = verdict.message or (UNDER_WAY if verdict.state == "progressing" else "see its agent's log")
-    own = Explanation(verdict.state, verdict.reason, message)
-    # Such a node is not really under way: nothing will move it on.
-    obstacle = _obstacle(state.owner, judgement)
-    warnings = list(current.get("warnings", ()))
-    if obstacle and verdict.state == "progressing":
-        own = obstacle
+        message = status.message or (UNDER_WAY if status.state == "progressing" else "see its agent's log")
+    own = Explanation(status.state, status.reason, message)
+    obstacle = _obstacle(evaluation.pools[node.owner] if node.owner else None, evaluation)
+    warnings = list(report.warnings)
+    if obstacle and status.state == "progressing":
+        own = obstacle  # the node is not really under way: nothing will move it on
     elif obstacle:
         warnings.insert(0, f"{obstacle.reason}: {obstacle.message}")
-    steps = [Step(each["type"], each["status"], each["reason"]) for each in current.get("conditions", ())]
-    return replace(own, node=name, steps=steps, warnings=warnings)
+    steps = [AgentCondition(each.type, each.status, each.reason) for each in report.conditions]
+    return replace(own, node=node.name, steps=steps, warnings=warnings)
 
 
-def explain_pool(pool: Pool, judgement: Judgement) -> Explanation:
-    found = _obstacle(pool, judgement) or _by_its_nodes(pool, judgement)
-    return replace(found, warnings=list(judgement.summaries[pool.name].warnings))
+def explain_pool(pool: PoolEvaluation, evaluation: Evaluation) -> Explanation:
+    found = _obstacle(pool, evaluation) or _by_its_nodes(pool, evaluation)
+    return replace(found, warnings=list(pool.warnings))
 
 
-def _by_its_nodes(pool: Pool, judgement: Judgement) -> Explanation:
-    members = judgement.nodes_of(pool.name)
-    # A node in the queue waits for another, which is the one to name.
-    lagging = sorted(
-        (verdict.reason == "Queued", _WORST_FIRST.index(verdict.state), node.name)
-        for node, verdict in members
-        if verdict.state != "ready"
-    )
-    if lagging:
-        name = lagging[0][2]
-        found = explain_node(judgement.members[name][0].node, judgement)
-        return found.after(f"{len(lagging)} of {len(members)} nodes are not ready. On {name}")
+def labels_text(labels: Labels) -> str:
+    return " ".join(f"{key}={value}" for key, value in labels.items())
+
+
+def _by_its_nodes(pool: PoolEvaluation, evaluation: Evaluation) -> Explanation:
+    nodes = evaluation.nodes_of(pool.name)
+    if lagging := [node for node in nodes if node.status.state != "ready"]:
+        # A node in the queue waits for another, which is the one to name.
+        worst = min(
+            lagging, key=lambda n: (n.status.reason == Reason.QUEUED, _WORST_FIRST.index(n.status.state), n.name)
+        )
+        found = explain_node(worst.view, evaluation)
+        return found.after(f"{len(lagging)} of {len(nodes)} nodes are not ready. On {worst.name}")
     if pool.deleting:
-        return Explanation("progressing", "Deleting", UNDER_WAY)
-    if not members:
-        return _without_nodes(pool, judgement)
-    message = f"{len(members)} of {len(members)} nodes are ready, with {judgement.summaries[pool.name].gpus} GPUs"
-    return Explanation("ready", "Ready", message)
+        return Explanation("progressing", Reason.DELETING, UNDER_WAY)
+    if not nodes:
+        return _without_nodes(pool, evaluation)
+    return Explanation("ready", Reason.READY, f"{len(nodes)} of {len(nodes)} nodes are ready, with {pool.gpus} GPUs")
 
 
-def _without_nodes(pool: Pool, judgement: Judgement) -> Explanation:
-    """Ready, as its phase is: a pool may be declared before its nodes, or scaled to none."""
-    lost = {
-        node.name: node.owner.name for node, _ in judgement.members.values() if node.owner and pool.selects(node.node)
-    }
-    if lost:
+def _without_nodes(pool: PoolEvaluation, evaluation: Evaluation) -> Explanation:
+    """Why a pool has no nodes. It is ready all the same: it may be declared before its nodes, or scaled to none."""
+    nodes = evaluation.nodes.values()
+    if lost := {
+        node.name: node.owner for node in nodes if node.owner and selects(pool.node_selector, node.view.labels)
+    }:
         keepers = listing(sorted(set(lost.values())))
         message = (
             f"pool {pool.name} has no nodes, as the older {keepers} keeps {listing(lost)}; make the selectors differ"
         )
-        return Explanation("ready", "Overlap", message)
-    labels = labels_text(pool.obj["spec"]["nodeSelector"])
-    return Explanation("ready", "NoNodes", f"pool {pool.name} has no nodes; give its GPU nodes the labels {labels}")
+        return Explanation("ready", Reason.OVERLAP, message)
+    message = f"pool {pool.name} has no nodes; give its GPU nodes the labels {labels_text(pool.node_selector)}"
+    return Explanation("ready", Reason.NO_NODES, message)
 
 
-def labels_text(labels: dict[str, str]) -> str:
-    return " ".join(f"{key}={value}" for key, value in labels.items())
-
-
-def missing_labels(selector: dict[str, str], node: Object) -> dict[str, str]:
-    return {key: value for key, value in selector.items() if node["metadata"].get("labels", {}).get(key) != value}
-
-
-def _obstacle(pool: Pool | None, judgement: Judgement) -> Explanation | None:
-    if not judgement.controller_runs:
-        return Explanation("failed", "ControllerDown", CONTROLLER_DOWN)
-    if pool is None or not pool.held:
+def _obstacle(pool: PoolEvaluation | None, evaluation: Evaluation) -> Explanation | None:
+    """What keeps every node of a pool as it is."""
+    if not evaluation.controller_runs:
+        return CONTROLLER_DOWN
+    if pool is None or pool.obstacle is None:
         return None
-    holding = f"pool {pool.name} changes no node"
-    if pool.errors:
-        parts = _POOL_ERROR.fullmatch(pool.errors[0])
-        reason, message = parts.groups() if parts else ("InvalidPool", pool.errors[0])
-        return Explanation("failed", reason, message).after(holding)
-    if incomplete := judgement.summaries[pool.name].incomplete:
-        return Explanation("failed", "Incomplete", incomplete).after(holding)
-    if pool.awaited:
-        return Explanation("progressing", "AwaitingObjects", f"{holding} until it has {pool.awaited}; {UNDER_WAY}")
-    return Explanation("waiting", "DraDriverOutdated", pool.mismatch).after(holding)
+    (reason, message), frozen = pool.obstacle, f"pool {pool.name} changes no node"
+    if reason is Reason.AWAITING_OBJECTS:
+        return Explanation("progressing", reason, f"{frozen} until it has {message}; {UNDER_WAY}")
+    return Explanation("waiting" if reason is Reason.DRA_DRIVER_OUTDATED else "failed", reason, message).after(frozen)
 
 
-def _outside_every_pool(node: Object, judgement: Judgement) -> Explanation:
-    name = node["metadata"]["name"]
-    lacking = {
-        pool.name: missing_labels(pool.obj["spec"]["nodeSelector"], node)
-        for pool in judgement.pools.values()
-        if not pool.deleting
-    }
-    if not lacking:
-        return Explanation("waiting", "NotInPool", "there is no pool; declare one that selects this node", name)
+def _outside_every_pool(node: NodeView, evaluation: Evaluation) -> Explanation:
+    pools = (pool for pool in evaluation.pools.values() if not pool.deleting)
+    lacking = {pool.name: missing_labels(pool.node_selector, node.labels) for pool in pools}
     fixes = (
-        f"for pool {pool}, `kubectl label node {name} --overwrite {labels_text(labels)}`"
+        f"for pool {pool}, `kubectl label node {node.name} --overwrite {labels_text(labels)}`"
         for pool, labels in sorted(lacking.items(), key=lambda each: (len(each[1]), each[0]))
     )
-    return Explanation("waiting", "NotInPool", f"no pool selects it; label it: {listing(fixes, 3)}", name)
+    no_pool = "there is no pool; declare one that selects this node"
+    message = f"no pool selects it; label it: {listing(fixes, 3)}" if lacking else no_pool
+    return Explanation("waiting", Reason.NOT_IN_POOL, message, node.name)

@@ -9,13 +9,14 @@ import click
 from pydantic.alias_generators import to_camel
 
 from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation
-from gpu_fabric.insight.overview import FORMAT_VERSION, NodeView, Overview, PoolView
+from gpu_fabric.insight.overview import FORMAT_VERSION, NodeOverview, Overview, PoolOverview
+from gpu_fabric.spec.base.model import Model
 from gpu_fabric.text import listing
 
 _WIDEST_PADDED_CELL = 64
 _COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red"}
 _COLOURED_COLUMNS = ("PHASE", "STATE")
-_MARKS = {"True": "done", "False": "failed"}
+_STEP_RESULTS = {"True": "done", "False": "failed"}
 
 
 def inert(text: str) -> str:
@@ -24,13 +25,16 @@ def inert(text: str) -> str:
 
 
 def as_data(report: Overview | Explanation, **first: object) -> dict[str, Any]:
-    fields = dataclasses.asdict(report, dict_factory=lambda pairs: {to_camel(key): value for key, value in pairs})
-    return {"formatVersion": FORMAT_VERSION, **first, **fields}
+    return {"formatVersion": FORMAT_VERSION, **first, **dataclasses.asdict(report, dict_factory=_json_object)}
+
+
+def _json_object(fields: Iterable[tuple[str, object]]) -> dict[str, object]:
+    return {to_camel(name): value.to_data() if isinstance(value, Model) else value for name, value in fields}
 
 
 def status_text(seen: Overview, *, devices: bool = False) -> str:
     blocks = [
-        [] if seen.controller_runs else [_note("error", f"ControllerDown: {CONTROLLER_DOWN}")],
+        [] if seen.controller_runs else [_note("error", f"{CONTROLLER_DOWN.reason}: {CONTROLLER_DOWN.message}")],
         _table("POOL PHASE NODES GPUS HELD WORKLOAD MODE PUBLISHER", map(_pool_row, seen.pools)) or ["No pools."],
         _table("NODE POOL STATE REASON GPUS HELD DRIVER", map(_node_row, seen.nodes)),
         _table("NODE HOLDER PARTITION GPUS DEVICES", (row for node in seen.nodes for row in _holder_rows(node))),
@@ -43,18 +47,20 @@ def status_text(seen: Overview, *, devices: bool = False) -> str:
 def explanation_text(subject: str, found: Explanation) -> str:
     lines = [f"{inert(subject)}: {_coloured(found.state)}: {click.style(inert(found.reason), bold=True)}"]
     lines.append(f"  {inert(found.message)}")
-    steps = _table("STEP RESULT REASON", ((s.type, _MARKS.get(s.status, "waiting"), s.reason) for s in found.steps))
+    steps = _table(
+        "STEP RESULT REASON", ((s.type, _STEP_RESULTS.get(s.status, "waiting"), s.reason) for s in found.steps)
+    )
     for block in (steps, [_note("note", warning) for warning in found.warnings]):
         lines += ["", *(f"  {line}" for line in block)] if block else []
     return "\n".join(lines)
 
 
-def _pool_row(pool: PoolView) -> Sequence[object]:
-    ready = f"{pool.nodes['ready']}/{pool.nodes['total']}"
+def _pool_row(pool: PoolOverview) -> Sequence[object]:
+    ready = f"{pool.nodes.ready}/{pool.nodes.total}"
     return pool.name, pool.phase, ready, pool.gpus, pool.gpus_held, pool.workload, pool.fabric_mode, pool.publisher
 
 
-def _node_row(node: NodeView) -> Sequence[object]:
+def _node_row(node: NodeOverview) -> Sequence[object]:
     drivers = Counter(gpu.driver or "none" for gpu in node.gpus)
     named = ", ".join(f"{count} {name}" if len(drivers) > 1 else name for name, count in sorted(drivers.items()))
     held = sum(bool(gpu.holder) for gpu in node.gpus)
@@ -62,7 +68,7 @@ def _node_row(node: NodeView) -> Sequence[object]:
     return node.name, " -> ".join(node.pools), node.state, node.reason, len(node.gpus), held, driver
 
 
-def _holder_rows(node: NodeView) -> Iterator[Sequence[object]]:
+def _holder_rows(node: NodeOverview) -> Iterator[Sequence[object]]:
     held = defaultdict(list)
     for device in node.devices:
         held[device.holder].append(device)
@@ -75,7 +81,7 @@ def _holder_rows(node: NodeView) -> Iterator[Sequence[object]]:
             yield node.name, None, each.id, len(each.addresses), listing(each.addresses, 4)
 
 
-def _details(nodes: list[NodeView]) -> Iterator[list[str]]:
+def _details(nodes: list[NodeOverview]) -> Iterator[list[str]]:
     yield _table(
         "NODE ADDRESS ID KIND DRIVER GROUP NUMA SELECTED HOLDER",
         (
@@ -95,7 +101,7 @@ def _details(nodes: list[NodeView]) -> Iterator[list[str]]:
     yield _table("NODE RESOURCE OFFERED", ((node.name, *each) for node in nodes for each in node.offered.items()))
 
 
-def _notes(pool: PoolView) -> Iterator[str]:
+def _notes(pool: PoolOverview) -> Iterator[str]:
     if pool.phase == "Progressing":
         yield _note("note", f"pool {pool.name}: {pool.progress}")
     for level, notes in (("error", pool.errors), ("warning", pool.warnings)):
@@ -117,7 +123,7 @@ def _cell(value: object) -> str:
 
 
 def _table(headings: str, rows: Iterable[Sequence[object]]) -> list[str]:
-    """No lines at all without rows. One long cell shifts its own row only."""
+    """The lines of a table, or none without rows. One long cell shifts its own row only."""
     names, cells = headings.split(), [list(map(_cell, row)) for row in rows]
     if not cells:
         return []

@@ -4,8 +4,9 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable
 
-from gpu_fabric.insight.fields import listed
-from gpu_fabric.kube.api import Object
+from gpu_fabric.api.views.base import Labels, selects
+from gpu_fabric.api.views.node import NodeView, Taint
+from gpu_fabric.api.views.tenant_pod import Container, Requirement, TenantPodView, Toleration
 
 # Kubernetes writes 1000 devices as 1k.
 _FACTORS = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
@@ -18,53 +19,56 @@ def count(quantity: str) -> int:
     return 0
 
 
-def extended_requests(pod: Object) -> Counter[str]:
-    """Init containers run one after another, each beside the sidecars that came before it."""
+def extended_requests(pod: TenantPodView) -> Counter[str]:
+    """The extended resources that a pod needs. Init containers run in turn, each beside the sidecars before it."""
     lasting, peak = Counter[str](), Counter[str]()
-    for container in listed(pod, "spec", "initContainers"):
-        if container.get("restartPolicy") == "Always":
+    for container in pod.init_containers:
+        if container.always_restarted:
             lasting += _limits(container)
         else:
             peak |= lasting + _limits(container)
-    return sum(map(_limits, pod["spec"]["containers"]), lasting) | peak
+    return sum(map(_limits, pod.containers), lasting) | peak
 
 
-def _limits(container: Object) -> Counter[str]:
-    limits = container.get("resources", {}).get("limits", {})
-    return Counter({name: count(quantity) for name, quantity in limits.items() if "/" in name})
+def _limits(container: Container) -> Counter[str]:
+    return Counter({name: count(quantity) for name, quantity in container.limits.items() if "/" in name})
 
 
-def untolerated(node: Object, pod: Object) -> list[Object]:
-    tolerations = listed(pod, "spec", "tolerations")
-    repelling = (taint for taint in listed(node, "spec", "taints") if taint["effect"] != "PreferNoSchedule")
-    return [taint for taint in repelling if not any(_tolerates(each, taint) for each in tolerations)]
+def allocatable(node: NodeView, resource: str) -> int:
+    return count(node.allocatable.get(resource, "0"))
 
 
-def _tolerates(toleration: Object, taint: Object) -> bool:
+def untolerated(node: NodeView, pod: TenantPodView) -> list[Taint]:
+    repelling = (taint for taint in node.taints if taint.effect != "PreferNoSchedule")
+    return [taint for taint in repelling if not any(_tolerates(each, taint) for each in pod.tolerations)]
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     return (
-        toleration.get("key") in (None, "", taint["key"])
-        and toleration.get("effect") in (None, "", taint["effect"])
-        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+        toleration.key in ("", taint.key)
+        and toleration.effect in ("", taint.effect)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
     )
 
 
-def affinity_allows(node: Object, pod: Object) -> bool:
-    affinity = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
-    labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
-    return required is None or any(
-        (term.get("matchExpressions") or term.get("matchFields"))
-        and _all_match(listed(term, "matchExpressions"), labels)
-        and _all_match(listed(term, "matchFields"), fields)
-        for term in listed(required, "nodeSelectorTerms")
+def may_use(node: NodeView, pod: TenantPodView) -> bool:
+    return selects(pod.node_selector, node.labels) and affinity_allows(node, pod)
+
+
+def affinity_allows(node: NodeView, pod: TenantPodView) -> bool:
+    return pod.node_affinity is None or any(
+        (term.expressions or term.fields)
+        and _all_match(term.expressions, node.labels)
+        and _all_match(term.fields, {"metadata.name": node.name})
+        for term in pod.node_affinity
     )
 
 
-def _all_match(requirements: Iterable[Object], labels: dict[str, str]) -> bool:
-    return all(_matches(each["operator"], labels.get(each["key"]), listed(each, "values")) for each in requirements)
+def _all_match(requirements: Iterable[Requirement], labels: Labels) -> bool:
+    return all(_matches(each.operator, labels.get(each.key), each.values) for each in requirements)
 
 
-def _matches(operator: str, value: str | None, values: list[str]) -> bool:
+def _matches(operator: str, value: str | None, values: tuple[str, ...]) -> bool:
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")
     if operator in ("Exists", "DoesNotExist"):

@@ -2,9 +2,9 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 
+from gpu_fabric.clock import Clock
 from gpu_fabric.kube import timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.kinds import LEASE
@@ -13,15 +13,24 @@ _log = logging.getLogger(__name__)
 
 
 class Election:
-    """Expiry is judged by how long a Lease has been seen unchanged, so the candidates' clocks need not agree.
+    """One candidate's campaign for a Lease.
 
-    A leader stops counting itself one well before anyone else may take over.
+    A Lease expires once it has been seen unchanged for its duration, so the candidates' clocks need not agree.
+    A leader steps down well before anyone else may take over.
     """
 
     def __init__(
-        self, api: Api, namespace: str, name: str, identity: str, on_elected: Callable[[], None], seconds: int = 15
+        self,
+        api: Api,
+        namespace: str,
+        name: str,
+        identity: str,
+        on_elected: Callable[[], None],
+        seconds: int = 15,
+        clock: Clock | None = None,
     ) -> None:
         self._api = api
+        self._clock = clock or Clock()
         self._metadata = {"namespace": namespace, "name": name}
         self._identity = identity
         self._on_elected = on_elected
@@ -33,7 +42,7 @@ class Election:
 
     @property
     def leading(self) -> bool:
-        return time.monotonic() < self._leading_until
+        return self._clock.monotonic() < self._leading_until
 
     def start(self) -> None:
         self._thread.start()
@@ -57,15 +66,15 @@ class Election:
             except ApiError as error:
                 if error.code != 409:
                     _log.warning("leader election: %s", error)
-            self._stopped.wait(self._seconds / (5 if self.leading else 15))
+            self._clock.wait(self._stopped, self._seconds / (5 if self.leading else 15))
 
     def _campaign(self) -> None:
-        began = time.monotonic()
+        began = self._clock.monotonic()
         lease = self._read()
         spec = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": self._seconds,
-            "renewTime": timestamps.stamp(time.time(), micro=True),
+            "renewTime": timestamps.stamp(self._clock.time(), micro=True),
         }
         if lease is None:
             self._api.create(
@@ -87,5 +96,5 @@ class Election:
 
     def _expired(self, lease: Object) -> bool:
         if lease["metadata"]["resourceVersion"] != self._seen[0]:
-            self._seen = (lease["metadata"]["resourceVersion"], time.monotonic())
-        return time.monotonic() - self._seen[1] > int(lease["spec"].get("leaseDurationSeconds", self._seconds))
+            self._seen = (lease["metadata"]["resourceVersion"], self._clock.monotonic())
+        return self._clock.monotonic() - self._seen[1] > int(lease["spec"].get("leaseDurationSeconds", self._seconds))

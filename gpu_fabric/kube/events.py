@@ -8,11 +8,13 @@ from gpu_fabric.kube.api import Object
 _LONGEST_MESSAGE = 1024
 
 
-def event(about: Object, reason: str, message: str, source: str, *, warning: bool = True) -> Object:
+def event(
+    about: Object, reason: str, message: str, source: str, *, warning: bool = True, now: float | None = None
+) -> Object:
     """An Event to create. Pulumi shows the warnings about an object while it waits for that object."""
     metadata = about["metadata"]
     involved = {key: metadata[key] for key in ("name", "namespace", "uid") if key in metadata}
-    now = timestamps.stamp(time.time())
+    stamp = timestamps.stamp(time.time() if now is None else now)
     return {
         "apiVersion": "v1",
         "kind": "Event",
@@ -22,7 +24,7 @@ def event(about: Object, reason: str, message: str, source: str, *, warning: boo
         "reason": reason,
         "message": message[:_LONGEST_MESSAGE],
         "source": {"component": source},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
+        "firstTimestamp": stamp,
+        "lastTimestamp": stamp,
         "count": 1,
     }

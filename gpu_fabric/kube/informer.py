@@ -3,8 +3,10 @@
 import logging
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
+from gpu_fabric.clock import Clock
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.kinds import Kind
 
@@ -15,19 +17,53 @@ _LAST_RETRY_SECONDS = 5.0
 _ABSENT_KIND_SECONDS = 10.0
 _DELETE_SECONDS = 2.0
 
-
-def key_of(obj: Object, *, namespaced: bool = False) -> str:
-    metadata = obj["metadata"]
-    return f"{metadata['namespace']}/{metadata['name']}" if namespaced and "namespace" in metadata else metadata["name"]
+_T = TypeVar("_T")
 
 
-class Informer:
-    """Lists, then watches; after any break, lists again. Objects are keyed by name, or by namespace/name when the
-    informer spans namespaces, and must not be changed by readers.
+class _Cached(NamedTuple):
+    version: int
+    uid: str | None
+    deleting: bool
+    value: Any
 
-    An `optional` kind counts as empty while its CRD is not installed. `trim` drops what nobody reads, and a change
-    that it hides wakes nobody.
+
+class Informer(Generic[_T]):
+    """A cache of one kind. It lists, then watches; after any break, it lists again.
+
+    Objects are keyed by name, or by namespace/name when the informer spans namespaces. Readers must not change them.
+    `trim` makes what is kept of each, such as a view, and a change that it hides wakes nobody.
+
+    An `optional` kind counts as empty while its CRD is not installed, and an object that `trim` fails on is left out.
+    Of any other kind no object may seem to have gone, so there such a failure counts as a break.
     """
+
+    @overload
+    def __init__(
+        self: "Informer[Object]",
+        api: Api,
+        kind: Kind,
+        on_change: Callable[[], None],
+        *,
+        namespace: str = "",
+        optional: bool = False,
+        trim: None = None,
+        clock: Clock | None = None,
+        **selectors: str,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        api: Api,
+        kind: Kind,
+        on_change: Callable[[], None],
+        *,
+        namespace: str = "",
+        optional: bool = False,
+        trim: Callable[[Object], _T],
+        clock: Clock | None = None,
+        **selectors: str,
+    ) -> None: ...
 
     def __init__(
         self,
@@ -37,7 +73,8 @@ class Informer:
         *,
         namespace: str = "",
         optional: bool = False,
-        trim: Callable[[Object], Object] = lambda obj: obj,
+        trim: Callable[[Object], _T] | None = None,
+        clock: Clock | None = None,
         **selectors: str,
     ) -> None:
         self.kind = kind
@@ -46,14 +83,15 @@ class Informer:
         self._namespace = namespace
         self._optional = optional
         self._trim = trim
+        self._clock = clock or Clock()
         self._selectors = selectors
-        self._objects: dict[str, Object] = {}
+        self._cache: dict[str, _Cached] = {}
         self._version = 0
         self._lock = threading.Condition()
         self._stopped = threading.Event()
         self._current = False
 
-    def start(self) -> "Informer":
+    def start(self) -> "Informer[_T]":
         threading.Thread(target=self._run, name=f"watch-{self.kind.plural}", daemon=True).start()
         return self
 
@@ -65,13 +103,24 @@ class Informer:
         """False from a break until the next list has arrived."""
         return self._current
 
-    def objects(self) -> dict[str, Object]:
+    def objects(self) -> dict[str, _T]:
         with self._lock:
-            return dict(self._objects)
+            return {key: each.value for key, each in self._cache.items() if each.value is not None}
 
-    def get(self, key: str) -> Object | None:
+    def get(self, key: str) -> _T | None:
         with self._lock:
-            return self._objects.get(key)
+            return self._cache[key].value if key in self._cache else None
+
+    def read(self) -> Iterator[tuple[str, _T]]:
+        """The objects with their keys, straight from the API server. It needs no `start`, and keeps nothing."""
+        try:
+            for page in self._api.pages(self.kind, self._namespace, **self._selectors):
+                for item in page["items"]:
+                    if (value := self._cached(item).value) is not None:
+                        yield self._key(item), value
+        except ApiError as error:
+            if error.code != 404 or not self._optional:
+                raise
 
     def remember(self, obj: Object) -> None:
         """Take in the answer to our own write, so that the next reader does not act on the object as it was before."""
@@ -83,8 +132,8 @@ class Informer:
         """Give the watch a moment to show our own delete, for the same reason."""
 
         def shown() -> bool:
-            metadata = self._objects.get(key, {}).get("metadata", {})
-            return metadata.get("uid") != uid or "deletionTimestamp" in metadata
+            known = self._cache.get(key)
+            return known is None or known.uid != uid or known.deleting
 
         with self._lock:
             self._lock.wait_for(shown, _DELETE_SECONDS)
@@ -97,33 +146,31 @@ class Informer:
                 delay = _FIRST_RETRY_SECONDS
                 while not self._stopped.is_set():
                     self._watch()
-            except ApiError as error:
-                if error.code == 404 and self._optional:
+            except Exception as error:  # if this thread died, its stale copy would pass for current
+                code = error.code if isinstance(error, ApiError) else None
+                if code == 404 and self._optional:
                     self._replace({}, 0)
-                    self._stopped.wait(_ABSENT_KIND_SECONDS)
+                    self._clock.wait(self._stopped, _ABSENT_KIND_SECONDS)
                     continue
                 self._current = False
-                if error.code != 410 and not self._stopped.is_set():  # 410 is routine: the watch has expired
-                    _log.warning("watching %s: %s", self.kind.plural, error)
-                self._stopped.wait(delay * random.uniform(0.5, 1))
+                if code != 410 and not self._stopped.is_set():  # 410 is routine: the watch has expired
+                    _log.warning("watching %s: %s", self.kind.plural, error, exc_info=code is None)
+                self._clock.wait(self._stopped, delay * random.uniform(0.5, 1))
                 delay = min(delay * 2, _LAST_RETRY_SECONDS)
-            except RuntimeError:  # the client was closed under us
-                if not self._stopped.is_set():
-                    raise
 
     def _list(self) -> None:
-        objects: dict[str, Object] = {}
+        listed: dict[str, _Cached] = {}
         version = 0
         for page in self._api.pages(self.kind, self._namespace, **self._selectors):
             version = _version_of(page)
-            objects |= {self._key(item): self._slim(item) for item in page["items"]}
-        self._replace(objects, version)
+            listed |= {self._key(item): self._cached(item) for item in page["items"]}
+        self._replace(listed, version)
 
-    def _replace(self, objects: dict[str, Object], version: int) -> None:
+    def _replace(self, listed: dict[str, _Cached], version: int) -> None:
         with self._lock:
-            newer = {k: o for k, o in self._objects.items() if _version_of(o) > version > 0 and k in objects}
-            changed = objects | newer != self._objects or not self._current
-            self._objects, self._version, self._current = objects | newer, version, True
+            listed |= {key: each for key, each in self._cache.items() if each.version > version > 0 and key in listed}
+            changed = listed != self._cache or not self._current
+            self._cache, self._version, self._current = listed, version, True
         if changed:
             self._on_change()
 
@@ -140,30 +187,41 @@ class Informer:
                 self._on_change()
 
     def _forget(self, obj: Object) -> bool:
-        known = self._objects.get(self._key(obj))
-        if known is None or _version_of(known) > _version_of(obj):  # we have already made its successor
+        known = self._cache.get(self._key(obj))
+        if known is None or known.version > _version_of(obj):  # we have already made its successor
             return False
-        del self._objects[self._key(obj)]
+        del self._cache[self._key(obj)]
         return True
 
     def _store(self, obj: Object) -> bool:
-        known = self._objects.get(self._key(obj))
-        if known is not None and _version_of(known) >= _version_of(obj):
+        known = self._cache.get(self._key(obj))
+        if known is not None and known.version >= _version_of(obj):
             return False
-        slim = self._objects[self._key(obj)] = self._slim(obj)
-        return known is None or _without_version(known) != _without_version(slim)
+        new = self._cache[self._key(obj)] = self._cached(obj)
+        return known is None or _without_version(known.value) != _without_version(new.value)
 
-    def _slim(self, obj: Object) -> Object:
+    def _cached(self, obj: Object) -> _Cached:
         metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
-        return self._trim(obj | {"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": metadata})
+        whole = obj | {"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": metadata}
+        value: object = None
+        try:
+            value = self._trim(whole) if self._trim else whole
+        except Exception as error:
+            if not self._optional:
+                raise
+            _log.warning("ignoring %s %s, which cannot be read: %r", self.kind.name, self._key(obj), error)
+        return _Cached(_version_of(obj), metadata.get("uid"), "deletionTimestamp" in metadata, value)
 
     def _key(self, obj: Object) -> str:
-        return key_of(obj, namespaced=not self._namespace)
+        metadata = obj["metadata"]
+        spans_namespaces = not self._namespace and "namespace" in metadata
+        return f"{metadata['namespace']}/{metadata['name']}" if spans_namespaces else str(metadata["name"])
 
 
 def _version_of(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-def _without_version(obj: Object) -> Object:
-    return obj | {"metadata": obj["metadata"] | {"resourceVersion": ""}}
+def _without_version(value: object) -> object:
+    """What to compare. A view leaves its version out of comparisons itself."""
+    return value | {"metadata": value["metadata"] | {"resourceVersion": ""}} if isinstance(value, dict) else value

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_fabric.controller.node_state import ABANDON_SECONDS
+from gpu_fabric.controller.planning.node_state import ABANDON_SECONDS
 from gpu_fabric.spec import names
 from tests.controller.world import World, merged
 
@@ -156,7 +156,7 @@ def test_a_destroy_after_a_failed_upgrade_keeps_the_agents_that_work(world):
     assert world.settle().pods("n1", "agent") == agent
 
 
-def test_a_node_where_we_stand_back_holds_no_turn(world):
+def test_a_node_where_our_plugin_is_paused_holds_no_turn(world):
     world.blocked.add("n1")
     world.objects["Node"]["n1"]["status"]["allocatable"]["nvidia.com/theirs"] = "8"
     assert changed(world.settle().declare(FEWER, image="image:2").settle()) == list(NODES)
@@ -177,6 +177,55 @@ def test_a_publisher_that_runs_but_offers_nothing_is_not_ready(keys):
     assert "PublisherStarting" in world.declare(keys).settle().status()["progress"]
     world.now += 61
     assert "PublisherNotReady" in world.settle().status()["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("resource", "ready"),
+    [("hostdev", 0), ("rdma_shared_device_a", 0), ("gpu", 1), ("gpu.shared", 1), ("mig-1g.10gb", 1)],
+)
+def test_a_container_pool_is_ready_only_with_a_resource_that_is_a_gpu(resource, ready):
+    world = World("n1")
+    world.mute_publishers.add("n1")
+    world.objects["Node"]["n1"]["status"]["allocatable"][f"nvidia.com/{resource}"] = "8"
+    assert world.declare({"workload": "container"}).settle().status()["nodes"]["ready"] == ready
+
+
+def test_a_slice_without_devices_makes_no_node_ready():
+    world = World("n1").declare(DRA).settle()
+    world.publish_slice("n1", None)
+    assert "n1: PublisherStarting" in world.settle().status()["progress"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "tainted"),
+    [({}, False), ({"devicePlugin": {"enabled": False}}, True), (DRA, True), ({"workload": "container"}, True)],
+)
+def test_a_drain_taints_the_node_unless_our_own_plugin_publishes(keys, tainted):
+    world = World("n1").declare(keys).settle()
+    world.vms["n1"] = ["tenant/vm"]
+    world.settle().delete("GpuPool", "a")
+    assert (world.settle().spec("n1")["intent"], world.taints("n1")) == ("Drain", [names.DRAINING_TAINT] * tainted)
+    world.vms.clear()
+    assert world.settle().taints("n1") == []
+
+
+def test_a_drain_keeps_other_taints_as_they_are():
+    theirs = {"key": "example.com/k", "value": "v", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"}
+    world = World("n1").declare(DRA).settle()
+    world.objects["Node"]["n1"]["spec"]["taints"] = [theirs]
+    world.vms["n1"] = ["tenant/vm"]
+    taints = world.declare({}).settle().objects["Node"]["n1"]["spec"]["taints"]
+    assert taints == [theirs, {"key": names.DRAINING_TAINT, "effect": "NoSchedule"}]
+
+
+def test_a_paused_pool_does_not_let_kubernetes_roll_nvidias_plugin():
+    def daemon_set(paused):
+        world = World().declare({"workload": "container", "paused": paused})
+        return world.objects["DaemonSet"]["gpu-fabric-plugin-a"]["spec"]
+
+    paused, running = daemon_set(True), daemon_set(False)
+    assert (paused["updateStrategy"], running["updateStrategy"]["type"]) == ({"type": "OnDelete"}, "RollingUpdate")
+    assert paused["template"] == running["template"]
 
 
 def test_dropping_an_inline_policy_does_not_wait_for_vms():
@@ -262,7 +311,7 @@ def test_under_any_history_vms_keep_their_pods_and_no_node_has_two_publishers(ac
         elif action == "stop":
             world.vms.pop(arguments[0], None), needed.pop(arguments[0], None)
         elif action == "new leader":
-            world.planner = World().planner
+            world.reconciler = World().reconciler
         for _ in range(arguments[0] if action == "steps" else 1):
             world.step()
             invariant()

@@ -1,4 +1,4 @@
-"""A cluster in memory for the planner: it applies writes as the API server would, and plays kubelets and agents."""
+"""A cluster in memory for the reconciler: it applies writes as the API server would, and plays kubelets and agents."""
 
 import contextlib
 import functools
@@ -6,26 +6,17 @@ import itertools
 import json
 import pickle
 
-from gpu_fabric.controller.plan import Planner
+from gpu_fabric.api.views.gpu_operator import OperandPodView
+from gpu_fabric.controller.planning.deadlines import Deadlines
+from gpu_fabric.controller.planning.reconciler import Reconciler
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.controller.sources import snapshot_sources
 from gpu_fabric.kube import timestamps
 from gpu_fabric.manifests.cluster import render
 from gpu_fabric.manifests.common import revision_of
 from gpu_fabric.spec import ClusterSpec, names
 
-_FIELD_BY_KIND = {
-    "GpuPool": "pools",
-    "FabricManagerPolicy": "policies",
-    "DraDriver": "dra_drivers",
-    "GpuNode": "gpu_nodes",
-    "Node": "nodes",
-    "Pod": "pods",
-    "DaemonSet": "daemon_sets",
-    "ConfigMap": "installations",
-    "ClusterPolicy": "cluster_policies",
-    "GPUCluster": "gpu_clusters",
-    "ResourceSlice": "slices",
-}
+_KINDS = [source.kind.name for source in snapshot_sources("").values()]
 _ANSWER = {"Serve": "Ready", "Observe": "Idle", "Drain": "Idle", "Release": "Released"}
 
 
@@ -35,7 +26,7 @@ def _copy(data):
 
 @functools.cache
 def _rendered(cluster):
-    return [obj for obj in render(ClusterSpec.parse(json.loads(cluster))) if obj["kind"] in _FIELD_BY_KIND]
+    return [obj for obj in render(ClusterSpec.parse(json.loads(cluster))) if obj["kind"] in _KINDS]
 
 
 @contextlib.contextmanager
@@ -46,6 +37,15 @@ def rendered_anew():
         yield
     finally:
         _rendered.cache_clear()
+
+
+def snapshot_of(objects, now, *, brief=False, **more):
+    """A snapshot of `objects`, which are by kind and then by name, through the views that the informers make."""
+    views = {
+        field: {name: source.view(obj) for name, obj in objects[source.kind.name].items()}
+        for field, source in snapshot_sources("", brief=brief).items()
+    }
+    return Snapshot(now, **views, **more)
 
 
 def merged(target, patch):
@@ -60,14 +60,15 @@ def merged(target, patch):
 class World:
     def __init__(self, *nodes):
         self.now = 1_800_000_000.0
-        self.objects = {kind: {} for kind in _FIELD_BY_KIND}
-        self.planner = Planner(pod_deadline_seconds=60)
+        self.objects = {kind: {} for kind in _KINDS}
+        self.reconciler = Reconciler(Deadlines(60))
         self.writes, self.events = [], []
         self.vms, self.foreign_pods = {}, {}
         self.fails = lambda node, pool: False
         self.understands = lambda agent, pool: True
         self.silent, self.blocked, self.mute_publishers = set(), set(), set()
         self.intents, self.refused = {}, {}
+        self.expected_faults = set()
         self._serial = itertools.count(1)
         for name in nodes:
             self.add_node(name)
@@ -82,12 +83,19 @@ class World:
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": timestamps.stamp(self.now)}
         self.objects["Node"][name]["status"]["conditions"] = [condition]
 
+    def publish_slice(self, node, devices):
+        spec = {"nodeName": node, "pool": {"name": node}, "devices": devices}
+        self.objects["ResourceSlice"].pop(node, None)
+        self.put(
+            {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": node}, "spec": spec}
+        )
+
     def declare(self, *pools, image="image:1", only=None, **keys):
         """As `pulumi up` creates and updates; `only` limits it to some kinds. `keys` are the cluster's."""
         pools = [{"name": "a", "nodeSelector": {"pool": "a"}} | pool for pool in pools]
         self.now += 1
         for obj in _copy(_rendered(json.dumps({"image": image, "pools": pools, **keys}))):
-            if obj["kind"] in (only or _FIELD_BY_KIND):
+            if obj["kind"] in (only or _KINDS):
                 before = self.objects[obj["kind"]].get(obj["metadata"]["name"], {"metadata": {}})
                 self.put(before | obj | {"metadata": before["metadata"] | obj["metadata"]})
         return self
@@ -114,16 +122,16 @@ class World:
     def step(self):
         """One pass of the controller, then one of everyone else. Returns whether anything changed."""
         before = _copy(self.objects)
-        watched = {_FIELD_BY_KIND[kind]: store for kind, store in _copy(before).items()}
-        slices = watched.pop("slices")
-        snapshot = Snapshot(
+        snapshot = snapshot_of(
+            _copy(before),
             self.now,
-            **watched,
-            every_pod_on=lambda node: self.foreign_pods.get(node, []),
-            slices_of=lambda node: [slices[node]] if node in slices else [],
+            brief=True,
+            every_pod_on=lambda node: [OperandPodView.of(pod) for pod in self.foreign_pods.get(node, [])],
         )
-        plan = self.planner.plan(snapshot, self.refused)
-        for write in itertools.chain.from_iterable([*plan.shared, *plan.nodes, *plan.reports]):
+        result = self.reconciler.reconcile(snapshot, self.refused)
+        for subject in result.faults.keys() - self.expected_faults:
+            raise result.faults[subject]
+        for write in itertools.chain(*result.shared, *result.nodes, *result.reports, *result.progress_reports):
             self._apply(write)
         for name in self.objects["Node"]:
             if self.objects["Node"][name]["status"]["conditions"][0]["status"] == "True":
@@ -157,7 +165,7 @@ class World:
         return [pod for pod in on_node if pod["metadata"]["labels"][names.COMPONENT_LABEL] in components]
 
     def unavailable(self):
-        """Nodes that offer nothing, judged from what their agents say and not from the controller's bookkeeping."""
+        """Nodes that offer nothing, going by what their agents say and not by the controller's bookkeeping."""
         return [
             name
             for name, obj in self.objects["GpuNode"].items()
@@ -204,7 +212,7 @@ class World:
             8 * len(self.pods(node, "device-plugin"))
         )
         if self.pods(node, "dra-driver") and node not in self.objects["ResourceSlice"]:
-            self.put({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": node}})
+            self.publish_slice(node, [{"name": "gpu-0"}])
 
     def _run_agent(self, node):
         obj, agents = self.objects["GpuNode"].get(node), self.pods(node, "agent")

@@ -1,15 +1,20 @@
-"""Clusters in memory, with GPUs, holders and pods, brought to rest by the real planner."""
+"""Clusters in memory, with GPUs, holders and pods, brought to rest by the real reconciler."""
 
 import copy
+import functools
 
-from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.api.views.base import View
+from gpu_fabric.api.views.dra import ClaimView
+from gpu_fabric.api.views.kubevirt import InstanceView, MachineView
+from gpu_fabric.api.views.tenant_pod import EventView, TenantPodView
+from gpu_fabric.controller.evaluation import evaluate
+from gpu_fabric.insight.cluster import Cluster, Workload
 from gpu_fabric.insight.explanation import explain_node, explain_pool
-from gpu_fabric.insight.judgement import judge
-from gpu_fabric.insight.overview import Cluster, overview
-from gpu_fabric.insight.workloads import Workload, explain_workload
+from gpu_fabric.insight.overview import overview
+from gpu_fabric.insight.workloads import explain_workload
 from gpu_fabric.manifests.installation.workloads import controller_deployment
 from gpu_fabric.spec import ClusterSpec, names
-from tests.controller.world import _FIELD_BY_KIND, World
+from tests.controller.world import World, snapshot_of
 
 GPU = "gpu-fabric.io/a"
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
@@ -28,6 +33,12 @@ def pod(limits=None, name="vm", status=None, **spec):
     }
 
 
+@functools.cache
+def _controller_pod_spec(manage_kubevirt):
+    installation = ClusterSpec.parse({"image": "image:1", "kubevirt": {"manage": manage_kubevirt}})
+    return controller_deployment(installation)["spec"]["template"]["spec"] | {"nodeName": "control"}
+
+
 class Scene(World):
     """`held` is by node, then by pod: its limits, and the indexes of its GPUs."""
 
@@ -38,46 +49,48 @@ class Scene(World):
         self.held, self.claims, self.slices, self.kubevirts, self.device_classes = {}, {}, {}, {}, {}
 
     def cluster(self):
-        objects = {_FIELD_BY_KIND[kind]: store for kind, store in copy.deepcopy(self.objects).items()}
-        installation = ClusterSpec.parse({"image": "image:1", "kubevirt": {"manage": self.manage_kubevirt}})
-        objects["pods"]["controller"] = {
+        objects = copy.deepcopy(self.objects) | {"KubeVirt": self.kubevirts}
+        objects["ResourceSlice"] |= self.slices
+        objects["Pod"]["controller"] = {
             "metadata": {"name": "controller", "labels": {names.COMPONENT_LABEL: "controller"}},
-            "spec": controller_deployment(installation)["spec"]["template"]["spec"] | {"nodeName": "control"},
+            "spec": _controller_pod_spec(self.manage_kubevirt),
             "status": {"conditions": [{"type": "Ready", "status": str(self.controller_ready)}]},
         }
-        for name, gpu_node in objects["gpu_nodes"].items():
+        for name, gpu_node in objects["GpuNode"].items():
             if status := gpu_node.get("status"):
                 offered = self.allocatable if status["phase"] == "Ready" else {}
-                objects["nodes"][name]["status"]["allocatable"] |= {key: str(n) for key, n in offered.items()}
+                objects["Node"][name]["status"]["allocatable"] |= {key: str(n) for key, n in offered.items()}
                 offered = {key: n for key, n in offered.items() if not key.endswith("-slots")}  # it has no plugin
                 gpu_node["status"] = self._hardware(name) | {"offered": offered} | status
-        published = objects.pop("slices")
-        objects |= {
-            "kubevirts": self.kubevirts,
-            "slices_of": lambda node: [published[node]] if node in published else [],
-        }
-        return Cluster(Snapshot(self.now, **objects), self.claims, self.slices, self.device_classes)
+        claims = {key: ClaimView.of(each) for key, each in self.claims.items()}
+        classes = {key: View.of(each) for key, each in self.device_classes.items()}
+        return Cluster(snapshot_of(objects, self.now), claims, classes)
 
     def overview(self):
         cluster = self.cluster()
-        return overview(cluster, judge(cluster.snapshot))
+        return overview(cluster, evaluate(cluster.snapshot))
 
     def node(self, name):
         snapshot = self.cluster().snapshot
-        return explain_node(snapshot.nodes[name], judge(snapshot))
+        return explain_node(snapshot.nodes[name], evaluate(snapshot))
 
     def pool(self, name="a"):
-        judgement = judge(self.cluster().snapshot)
-        return explain_pool(judgement.pools[name], judgement)
+        evaluation = evaluate(self.cluster().snapshot)
+        return explain_pool(evaluation.pools[name], evaluation)
 
-    def explain(self, subject=None, **parts):
+    def explain(self, subject=None, machine=None, instance=None, warnings=()):
         placed = [
             pod(limits, name, nodeName=node) for node, pods in self.held.items() for name, (limits, _) in pods.items()
         ]
         cluster = self.cluster()
-        return explain_workload(
-            Workload(subject, placed_pods=lambda: placed, **parts), cluster, judge(cluster.snapshot)
+        workload = Workload(
+            subject and TenantPodView.of(subject),
+            machine and MachineView.of(machine),
+            instance and InstanceView.of(instance),
+            list(map(EventView.of, warnings)),
+            lambda: map(TenantPodView.of, placed),
         )
+        return explain_workload(workload, cluster, evaluate(cluster.snapshot))
 
     def _hardware(self, node):
         pods = self.held.get(node, {})

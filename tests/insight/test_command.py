@@ -11,14 +11,17 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.cli import insight
 from gpu_fabric.controller.snapshot import Snapshot
-from gpu_fabric.insight import reading
+from gpu_fabric.controller.sources import snapshot_sources
+from gpu_fabric.insight.cluster import Workload
 from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
-from gpu_fabric.insight.workloads import Workload
+from gpu_fabric.insight.reading import Reader
 from gpu_fabric.kube import config, kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import free_ports
+from tests.clock import SkippingClock
 from tests.insight.scenes import GPU, SHARED, Scene, pod
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\r\nerror: forged\u202e\x7f[bold red]x[/]"
@@ -68,9 +71,9 @@ def test_inert_text_is_printable_and_stays_so(text):
     assert inert(inert(text)) == inert(text)
 
 
-def test_everything_that_the_controller_judges_by_is_read():
+def test_everything_that_the_controller_evaluates_has_a_source():
     watched = {each.name for each in dataclasses.fields(Snapshot) if each.default_factory is dict}
-    assert reading._sources("namespace").keys() - {"claims", "slices", "device_classes"} == watched
+    assert snapshot_sources("namespace").keys() == watched
 
 
 def test_json_keeps_its_keys():
@@ -134,7 +137,7 @@ def test_a_namespace_means_a_vm_or_pod_even_if_a_pool_or_node_has_that_name(argu
     reader = types.SimpleNamespace(
         read=Scene("n1").declare({}).settle().cluster,
         virtual_machine=lambda name, namespace: None,
-        pod=lambda name, namespace: Workload(pod({GPU: 9})),
+        pod=lambda name, namespace: Workload(TenantPodView.of(pod({GPU: 9}))),
     )
     monkeypatch.setattr(insight, "Api", lambda *_, **__: types.SimpleNamespace(namespace="default"))
     monkeypatch.setattr(insight, "Reader", lambda api: reader)
@@ -142,17 +145,19 @@ def test_a_namespace_means_a_vm_or_pod_even_if_a_pool_or_node_has_that_name(argu
 
 
 class Expiring:
-    """An empty cluster that, once it is watched, answers everything with `code`."""
+    """An empty cluster that, once it is watched, answers everything with `code`. Ctrl-C comes after `probes` probes."""
 
-    def __init__(self, code):
-        self.code, self.expired, self.probes = code, False, 0
+    def __init__(self, code, probes):
+        self.code, self.expired, self.probes = code, False, probes
 
     def items(self, kind, **selectors):
         return [{"metadata": {"name": "gpu-fabric"}}] if kind == kinds.NAMESPACE else []
 
     def pages(self, kind, namespace="", **selectors):
-        self.probes += "limit" in selectors
-        if self.probes > 20:
+        if "limit" in selectors:
+            time.sleep(0.001)  # the reader's own sleeps are skipped, and the informers need their turn
+            self.probes -= self.expired
+        if self.probes < 0 and "limit" in selectors:
             raise KeyboardInterrupt
         if self.expired:
             raise ApiError(self.code, "turned away")
@@ -165,19 +170,17 @@ class Expiring:
 
 
 @pytest.mark.parametrize(
-    ("code", "patience", "ending"),
+    ("code", "probes", "ending"),
     [
-        (401, 0, (1, "Error: turned away; log in to the cluster again")),
-        (403, 0, (1, "Error: turned away; ask for the read-only role in docs/operations.md")),
-        (403, 600, (0, insight._LOST)),
-        (0, 0, (0, insight._LOST)),
+        (401, 20, (1, "Error: turned away; log in to the cluster again")),
+        (403, 20, (1, "Error: turned away; ask for the read-only role in docs/operations.md")),
+        (403, 5, (0, insight._LOST)),
+        (0, 20, (0, insight._LOST)),
     ],
 )
-def test_a_watch_ends_on_a_lasting_refusal_and_on_nothing_else(code, patience, ending, monkeypatch):
-    for name in ("_FRAME_SECONDS", "_LOST_SECONDS", "_PROBE_SECONDS"):
-        monkeypatch.setattr(reading, name, 0.001)
-    monkeypatch.setattr(reading, "_REFUSED_SECONDS", patience)
-    monkeypatch.setattr(insight, "Api", lambda *_, **__: Expiring(code))
+def test_a_watch_ends_on_a_lasting_refusal_and_on_nothing_else(code, probes, ending, monkeypatch):
+    monkeypatch.setattr(insight, "Reader", lambda api: Reader(api, SkippingClock()))
+    monkeypatch.setattr(insight, "Api", lambda *_, **__: Expiring(code, probes))
     result = CliRunner().invoke(insight.status, ["--watch"], catch_exceptions=False)
     assert (result.exit_code, result.stderr.splitlines()[-1]) == ending
 

@@ -7,7 +7,7 @@ import pytest
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.api.gpu_node import GpuNodeStatus
 from gpu_fabric.controller.metrics import ControllerMetrics
-from gpu_fabric.controller.plan import Plan
+from gpu_fabric.controller.planning.reconciler import Reconciliation
 from gpu_fabric.manifests.monitoring import alerts, dashboard
 from gpu_fabric.manifests.monitoring.objects import monitoring_objects
 from gpu_fabric.spec.cluster import Installation
@@ -128,7 +128,7 @@ def test_an_alert_is_in_the_manual_and_its_text_uses_only_labels_that_it_has(rul
 
 def test_the_manual_lists_exactly_the_metrics():
     status = GpuNodeStatus.model_construct(phase="Ready", reason="Published")
-    registries = (ControllerMetrics(Plan).registry, AgentMetrics("n", lambda: status).registry)
+    registries = (ControllerMetrics(Reconciliation).registry, AgentMetrics("n", lambda: status).registry)
     served = {each.name + "_total" * (each.type == "counter") for registry in registries for each in registry.collect()}
     assert {name for name in served if name.startswith("gpu_")} == set(re.findall(r"\| `(gpu_fabric_\w+)` \|", MANUAL))
 

@@ -27,7 +27,11 @@ def test_status_agrees_with_the_controller_at_every_step_of_a_rollout(change):
         (seen,) = scene.overview().pools
         changed = scene.step()
         recorded = scene.status()
-        assert (seen.phase, seen.nodes, seen.warnings) == (recorded["phase"], recorded["nodes"], recorded["warnings"])
+        assert (seen.phase, seen.nodes.to_data(), seen.warnings) == (
+            recorded["phase"],
+            recorded["nodes"],
+            recorded["warnings"],
+        )
         phases.add(seen.phase)
     assert phases == {"Progressing", "Waiting"}
 
@@ -65,7 +69,7 @@ def test_deadlines_hold_for_more_nodes_than_the_status_has_lines():
     scene.silent |= set(scene.objects["Node"])
     scene.declare({}).settle().now += 61
     assert scene.settle().status()["errors"][20:] == ["and 5 more; see `gpu-fabric status`"]
-    assert scene.overview().pools[0].nodes["failed"] == 25
+    assert scene.overview().pools[0].nodes.failed == 25
     assert brief(scene.node("n24")) == ("failed", "AgentNotReady")
     assert status_text(scene.overview()).endswith("describe pod gpu-fabric-agent-n24`")
     scene.silent.clear()
@@ -77,7 +81,11 @@ def test_a_passed_deadline_halts_the_queue_as_it_does_for_the_controller():
     scene.silent.add("n1")
     scene.declare({}, image="image:2").settle().now += 61
     (seen,), recorded = scene.settle().overview().pools, scene.status()
-    assert (seen.nodes, seen.errors, seen.warnings) == (recorded["nodes"], recorded["errors"], recorded["warnings"])
+    assert (seen.nodes.to_data(), seen.errors, seen.warnings) == (
+        recorded["nodes"],
+        recorded["errors"],
+        recorded["warnings"],
+    )
     assert [node.reason for node in scene.overview().nodes] == ["AgentNotReady", "RolloutHalted", "RolloutHalted"]
     writes = len(scene.writes)
     scene.now += 600
@@ -165,7 +173,7 @@ def test_without_a_controller_a_node_is_not_said_to_be_under_way():
     assert scene.node("n1").warnings[0].startswith("ControllerDown: ")
 
 
-def test_a_pool_that_is_held_is_the_reason_for_its_new_nodes():
+def test_a_frozen_pool_is_the_reason_for_its_new_nodes():
     scene = Scene("n1").declare({"workload": "container"}, only=["GpuPool"]).settle()
     assert brief(scene.node("n1")) == ("progressing", "AwaitingObjects")
     scene.now += 61

@@ -38,11 +38,11 @@ def test_stopping_a_pod_is_not_advised_where_too_little_would_be_offered_anyway(
     assert [scene.explain(pod({GPU: count})).reason for count in (4, 5)] == ["GpusTaken", "NotEnoughOffered"]
 
 
-@pytest.mark.parametrize("mark", [names.STARTUP_TAINT, names.DRAINING_TAINT, names.POOL_LABEL])
-def test_our_own_marks_on_a_ready_node_are_left_to_the_controller(mark):
+@pytest.mark.parametrize("key", [names.STARTUP_TAINT, names.DRAINING_TAINT, names.POOL_LABEL])
+def test_our_own_labels_and_taints_on_a_ready_node_are_left_to_the_controller(key):
     scene = Scene("n1").declare({}).settle()
-    if scene.labels("n1").pop(mark, None) is None:
-        scene.objects["Node"]["n1"]["spec"]["taints"] = [{"key": mark, "effect": "NoSchedule"}]
+    if scene.labels("n1").pop(key, None) is None:
+        scene.objects["Node"]["n1"]["spec"]["taints"] = [{"key": key, "effect": "NoSchedule"}]
     subject = pod({GPU: 1}, nodeSelector={names.POOL_LABEL: "a"})
     assert brief(scene.explain(subject)) == ("progressing", "AwaitingController")
     scene.controller_ready = False

@@ -1,5 +1,7 @@
 import pytest
 
+from gpu_fabric.api.views.node import NodeView, Taint
+from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.insight import scheduling
 from gpu_fabric.spec import names
 from tests.insight.scenes import ADDRESSES, BY_DRA, GPU, SHARED, Scene, pod
@@ -224,7 +226,7 @@ def vm_parts(machine_status, instance_phase, pod_phase, going=None):
         (({}, "Running", "Running"), "ready Running"),
     ],
 )
-def test_a_vm_is_judged_by_its_instance_before_its_pod(scene, parts, told):
+def test_a_vm_is_explained_by_its_instance_before_its_pod(scene, parts, told):
     found = scene.explain(**vm_parts(*parts))
     assert f"{found.state} {found.reason}" == told
 
@@ -245,7 +247,7 @@ def test_init_containers_and_sidecars_count_as_the_scheduler_counts_them():
 
     def total(*init):
         return scheduling.extended_requests(
-            {"spec": {"containers": [container(1), container(1)], "initContainers": init}}
+            TenantPodView.of({"spec": {"containers": [container(1), container(1)], "initContainers": init}})
         )
 
     sidecar = container(1, restartPolicy="Always")
@@ -265,6 +267,5 @@ def test_init_containers_and_sidecars_count_as_the_scheduler_counts_them():
 )
 def test_tolerations(toleration, tolerated):
     taints = [{"key": "k", "value": "v", "effect": "NoSchedule"}, {"key": "soft", "effect": "PreferNoSchedule"}]
-    assert scheduling.untolerated({"spec": {"taints": taints}}, pod(tolerations=[toleration])) == (
-        [] if tolerated else taints[:1]
-    )
+    node, subject = NodeView.of({"spec": {"taints": taints}}), TenantPodView.of(pod(tolerations=[toleration]))
+    assert scheduling.untolerated(node, subject) == ([] if tolerated else [Taint("k", "NoSchedule", "v")])

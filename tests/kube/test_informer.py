@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from gpu_fabric.api.views.node import NodeView
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.kube.informer import Informer
@@ -83,3 +84,27 @@ def test_a_kind_that_is_not_installed_is_empty_only_if_it_is_optional(api):
     wait_for(lambda: optional.current and api.lists > 2, "both to have asked")
     optional.stop(), required.stop()
     assert not required.current
+
+
+def test_an_object_that_cannot_be_read_is_left_out_only_of_an_optional_kind(api):
+    api.listed = [node("a", 1, spec="fine"), node("b", 1)]
+    optional, required = (
+        Informer(api, kinds.KUBEVIRT, lambda: None, optional=each, trim=lambda obj: obj["spec"]).start()
+        for each in (True, False)
+    )
+    wait_for(lambda: optional.current and api.lists > 2, "the required one to try again")
+    optional.stop(), required.stop()
+    api.stream.put(None)
+    assert (optional.objects(), required.current) == ({"a": "fine"}, False)
+
+
+def test_a_view_that_differs_only_in_its_version_wakes_nobody(api, changes):
+    api.listed = [node("a", 1)]
+    informer = Informer(api, kinds.NODE, changes.release, trim=NodeView.brief).start()
+    assert changes.acquire(timeout=30)
+    api.stream.put(("MODIFIED", node("a", 2, status={"allocatable": {"cpu": "1"}})))
+    api.stream.put(None)
+    wait_for(lambda: api.watched_from == ["1", "2"], "a new watch")
+    informer.stop()
+    api.stream.put(None)
+    assert (informer.get("a").resource_version, changes.acquire(blocking=False)) == ("2", False)

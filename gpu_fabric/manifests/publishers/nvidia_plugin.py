@@ -48,6 +48,12 @@ def _daemon_set(pool: PoolSpec, placement: Placement) -> Object:
     }
     if settings.runtime_class_name:
         pod["runtimeClassName"] = settings.runtime_class_name
-    # A restart disturbs no running container. No surge: two plugins must never overlap.
-    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": pool.max_unavailable, "maxSurge": 0}}
-    return daemon_set(name, _COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, strategy)
+    return daemon_set(name, _COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, _update_strategy(pool))
+
+
+def _update_strategy(pool: PoolSpec) -> Object:
+    """Kubernetes rolls these pods itself, since a restart disturbs no running container. A pause must stop it too."""
+    if pool.paused:
+        return {"type": "OnDelete"}
+    # No surge: two plugins must never overlap.
+    return {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": pool.max_unavailable, "maxSurge": 0}}

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
 
-from gpu_fabric.controller import gpu_operator
-from gpu_fabric.controller.footprint import Footprint
-from gpu_fabric.controller.snapshot import Snapshot, annotations_of
-from gpu_fabric.kube.api import Object
+from gpu_fabric.api.views.base import Labels
+from gpu_fabric.api.views.node import NodeView
+from gpu_fabric.controller.integrations.gpu_operator import environment
+from gpu_fabric.controller.resolved import ResolvedPool
+from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.spec import names
 
 _PREFIX = "nvidia.com/gpu.deploy."
@@ -25,55 +25,59 @@ _OFF = ("false", "pre-installed")
 Changes = dict[str, str | None]
 
 
-def _kept(pool: Footprint) -> set[str]:
-    kept = _DRIVER_OPERANDS if pool.keeps_operator_driver else set()
-    if pool.spec.workload == "container":
+def keeps_driver(pool: ResolvedPool) -> bool:
+    """Whether the operator's driver pod may stay: the GPUs start out on NVIDIA's driver, and we deploy none."""
+    return pool.plan.primary.binder != "agent" and pool.driver_daemon_set is None
+
+
+def _kept(pool: ResolvedPool) -> set[str]:
+    """The labels of the operands that stay."""
+    kept = _DRIVER_OPERANDS if keeps_driver(pool) else set()
+    if pool.plan.primary.workload == "container":
         kept = kept | _MONITORING_OPERANDS | {f"{_PREFIX}container-toolkit"}
     return kept
 
 
-def active_operands(labels: Mapping[str, str], pool: Footprint) -> set[str]:
+def active_operands(labels: Labels, pool: ResolvedPool) -> set[str]:
     """The labels that place an operator's pod on the node which must not run beside this pool."""
     placed = {key for key, value in labels.items() if key.startswith(_PREFIX) and value not in _OFF}
     return placed - {_EVERY_OPERAND} - _kept(pool) if placed else placed
 
 
-def remaining_pods(node: Object, pool: Footprint, snapshot: Snapshot) -> list[str]:
+def remaining_pods(node: NodeView, pool: ResolvedPool, snapshot: Snapshot) -> list[str]:
     """The operator's pods that have yet to leave. Its binder takes every GPU off vfio as it stops."""
     if not _remembered(node).keys() - {_EVERY_OPERAND}:
         return []
     return sorted(
-        f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
-        for pod in snapshot.every_pod_on(node["metadata"]["name"])
-        if {key for key in pod["spec"].get("nodeSelector", ()) if key.startswith(_PREFIX)} - _kept(pool)
+        pod.qualified_name
+        for pod in snapshot.every_pod_on(node.name)
+        if {key for key in pod.node_selector if key.startswith(_PREFIX)} - _kept(pool)
     )
 
 
-def outdated_driver_pods(node: Object, snapshot: Snapshot) -> list[str]:
+def outdated_driver_pods(node: NodeView, snapshot: Snapshot) -> list[str]:
     """The operator's driver pods that predate Fabric Manager's settings. Their successors will unbind every GPU."""
-    objects = [*snapshot.cluster_policies.values(), *snapshot.nvidia_drivers.values()]
-    wanted = gpu_operator.environment_for(node["metadata"].get("labels", {}), objects)
-    if wanted is None:
+    driver = environment.driver_for(node.labels, snapshot.operator_drivers)
+    if driver is None:
         return []
+    desired = _fabric_settings({entry.name: entry.value for entry in driver.environment})
     return [
-        f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
-        for pod in snapshot.every_pod_on(node["metadata"]["name"])
-        if f"{_PREFIX}driver" in pod["spec"].get("nodeSelector", ())
-        and _fabric_settings(e for each in pod["spec"]["containers"] for e in each.get("env", ()))
-        != _fabric_settings(wanted)
+        pod.qualified_name
+        for pod in snapshot.every_pod_on(node.name)
+        if f"{_PREFIX}driver" in pod.node_selector and _fabric_settings(pod.environment) != desired
     ]
 
 
-def _fabric_settings(environment: Iterable[Object]) -> dict[str, object]:
-    return {entry["name"]: entry.get("value", "") for entry in environment if entry["name"].startswith("NVFM_CONFIG_")}
+def _fabric_settings(variables: Labels) -> Labels:
+    return {name: value for name, value in variables.items() if name.startswith("NVFM_CONFIG_")}
 
 
-def opt_out(node: Object, pool: Footprint | None, snapshot: Snapshot) -> tuple[Changes, str | None]:
+def opt_out(node: NodeView, pool: ResolvedPool | None, snapshot: Snapshot) -> tuple[Changes, str | None]:
     """The label changes for `pool`, or for handing the node back, and the annotation that remembers how to undo them.
 
     Only labels that are present are switched off, since the operator removes those outside the node's set.
     """
-    labels: Mapping[str, str] = node["metadata"].get("labels", {})
+    labels = node.labels
     before = _remembered(node)
     off: set[str] = set()
     if pool is not None:
@@ -81,7 +85,7 @@ def opt_out(node: Object, pool: Footprint | None, snapshot: Snapshot) -> tuple[C
         off = (active_operands(labels, pool) | (before.keys() & labels.keys())) - kept - {_EVERY_OPERAND}
         if not kept:
             off.add(_EVERY_OPERAND)  # also keeps away an operator that is installed later
-        if snapshot.gpu_clusters:  # which does not heed that label
+        if snapshot.gpu_clusters:  # a GPUCluster does not heed that label
             off |= _GPU_CLUSTER_OPERANDS - kept
         off |= before.keys() - kept - {_EVERY_OPERAND}
     changes: Changes = {key: value for key, value in before.items() if key not in off and labels.get(key) == "false"}
@@ -91,8 +95,8 @@ def opt_out(node: Object, pool: Footprint | None, snapshot: Snapshot) -> tuple[C
     return changes, json.dumps(remembered) if remembered else None
 
 
-def _remembered(node: Object) -> Changes:
+def _remembered(node: NodeView) -> Changes:
     with contextlib.suppress(ValueError, AttributeError):
-        stored = json.loads(annotations_of(node).get(names.OPERATOR_LABELS_ANNOTATION, "{}"))
+        stored = json.loads(node.annotations.get(names.OPERATOR_LABELS_ANNOTATION, "{}"))
         return {k: v for k, v in stored.items() if k.startswith(_PREFIX) and isinstance(v, str | None)}
     return {}

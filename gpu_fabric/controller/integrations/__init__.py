@@ -1,0 +1,1 @@
+"""Our share of other projects' objects."""

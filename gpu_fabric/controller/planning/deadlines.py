@@ -1,0 +1,42 @@
+"""The deadlines of what the controller waits for."""
+
+import hashlib
+
+from gpu_fabric.api.gpu_pool import DIGEST_LENGTH
+
+
+def digest(*words: str) -> str:
+    return hashlib.sha256("\n".join(words).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def pool_subject(pool: str) -> str:
+    """The subject of a pool's own waits. Other subjects are nodes, and no node has such a name."""
+    return f"pool/{pool}"
+
+
+class Deadlines:
+    """A timer for each wait, which starts when it is first asked about. A new leader starts them all again.
+
+    `overdue` has, by subject, the digests of this pass's waits that have run out. Those in `known_overdue` have run
+    out from the start.
+    """
+
+    def __init__(self, seconds: float, known_overdue: frozenset[str] = frozenset()) -> None:
+        self.seconds = seconds
+        self.overdue: dict[str, list[str]] = {}
+        self._known_overdue = known_overdue
+        self._since: dict[tuple[str, ...], float] = {}
+        self._asked: set[tuple[str, ...]] = set()
+
+    def passed(self, now: float, subject: str, *awaited: str) -> bool:
+        key = (subject, *awaited)
+        self._asked.add(key)
+        late = now - self._since.setdefault(key, now) > self.seconds
+        if late and (wait := digest(*key)) not in self.overdue.setdefault(subject, []):
+            self.overdue[subject].append(wait)
+        return late or (bool(self._known_overdue) and digest(*key) in self._known_overdue)
+
+    def end_pass(self) -> None:
+        """Forget the waits that this pass did not ask about."""
+        self._since = {key: self._since[key] for key in self._asked}
+        self._asked, self.overdue = set(), {}

@@ -1,0 +1,174 @@
+"""One pass of the controller: from a snapshot to the writes that it needs."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.status import NodeStatus, Note
+from gpu_fabric.api.views.kubevirt import KubeVirtView
+from gpu_fabric.controller.integrations import kubevirt
+from gpu_fabric.controller.integrations.gpu_operator.restarts import DriverRestarts
+from gpu_fabric.controller.planning import controller_state, finalizers, rollout, summary
+from gpu_fabric.controller.planning.controller_state import Refused
+from gpu_fabric.controller.planning.deadlines import Deadlines, pool_subject
+from gpu_fabric.controller.planning.faults import Faults
+from gpu_fabric.controller.planning.membership import Membership
+from gpu_fabric.controller.planning.node_state import NodeState
+from gpu_fabric.controller.planning.pools import Pool, assemble
+from gpu_fabric.controller.planning.reports import report
+from gpu_fabric.controller.planning.transition import Transition
+from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.controller.writes import Write, delete, patch
+
+
+@dataclass
+class Reconciliation:
+    """The result of one pass: three rounds of writes, and how things stand.
+
+    The rounds are `shared`, `nodes` and the reports. In a round the inner lists are independent, and each stops at its
+    first failure.
+    """
+
+    shared: list[list[Write]] = field(default_factory=list)
+    nodes: list[list[Write]] = field(default_factory=list)
+    reports: list[list[Write]] = field(default_factory=list)
+    progress_reports: list[list[Write]] = field(default_factory=list)  # these can wait
+    pools: Mapping[str, Pool] = field(default_factory=dict)
+    summaries: dict[str, summary.Summary] = field(default_factory=dict)
+    members: dict[str, summary.Member] = field(default_factory=dict)
+    faults: Mapping[str, Exception] = field(default_factory=dict)
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether only an event can change anything, and not the passing of time."""
+        return all(each.phase == "Ready" for each in self.summaries.values())
+
+
+class Reconciler:
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._deadlines = deadlines
+        self._membership = Membership()
+
+    def reconcile(self, snapshot: Snapshot, refused: Refused) -> Reconciliation:
+        """One pass. `refused` has the API server's answer to each write that it turned down in the pass before."""
+        faults = Faults()
+        pools = assemble(snapshot, faults)
+        result = Reconciliation(pools=pools, faults=faults.caught)
+        states = self._membership.node_states(snapshot, pools)
+        restarts = _driver_restarts(snapshot, pools, states, faults)
+
+        transitions = [Transition(state, snapshot, self._deadlines, restarts, faults) for state in states]
+        decisions = rollout.pace(transitions, pools)
+        result.nodes = [each.writes for each in decisions.values()]
+        result.nodes += [[delete(each)] for name, each in snapshot.gpu_nodes.items() if name not in snapshot.nodes]
+
+        statuses = {name: each.status for name, each in decisions.items()}
+        result.shared, restarting = restarts.begin(statuses)
+        kubevirt_writes = _kubevirt_writes(snapshot, pools, states, faults)
+        result.shared += kubevirt_writes
+        result.shared += _finalizer_writes(snapshot, pools, states, restarts, kubevirt_tidy=not kubevirt_writes)
+
+        self._summarize(result, snapshot, states, statuses | restarting, refused)
+        _add_reports(result, snapshot)
+        self._deadlines.end_pass()
+        return result
+
+    def _summarize(
+        self,
+        result: Reconciliation,
+        snapshot: Snapshot,
+        states: list[NodeState],
+        statuses: Mapping[str, NodeStatus],
+        refused: Refused,
+    ) -> None:
+        members = defaultdict(list)
+        for state in states:
+            answer = controller_state.refusal_of(state.name, refused)
+            status = NodeStatus("failed", Reason.WRITE_REFUSED, answer) if answer else statuses[state.name]
+            member = result.members[state.name] = summary.Member(state, status)
+            for name in state.pool_names:
+                members[name].append(member)
+        general = [
+            Note(Reason.WRITE_REFUSED, f"{kind} {name}: {answer}")
+            for kind, name, answer in controller_state.shared_refusals(refused)
+        ]
+        if any(each.deleting for each in snapshot.installations.values()):
+            message = "the GpuPassthroughCluster is being destroyed and waits for this pool"
+            general.append(Note(Reason.CLUSTER_DELETING, message))
+        for name, pool in result.pools.items():
+            pool.warnings += general
+            wait = (pool_subject(name), str(pool.view.generation), pool.awaited)
+            overdue = bool(pool.awaited) and self._deadlines.passed(snapshot.now, *wait)
+            nodes = (each.state.name for each in members[name])
+            result.summaries[name] = summary.summarize(pool, members[name], overdue=overdue)._replace(
+                controller_state=controller_state.of_pool(name, nodes, self._deadlines, refused)
+            )
+
+
+def _driver_restarts(
+    snapshot: Snapshot, pools: Mapping[str, Pool], states: list[NodeState], faults: Faults
+) -> DriverRestarts:
+    """What the GPU Operator's objects need. A pool that they cannot serve gets an error."""
+    specs = [pool.resolved.spec for pool in pools.values() if pool.resolved and not pool.deleting]
+    frozen = {name for name, pool in pools.items() if pool.frozen and not pool.deleting}
+    nodes = [state.node for state in states]
+    restarts = faults.attempt("the GPU Operator's driver", DriverRestarts.plan, snapshot, specs, frozen, nodes)
+    if isinstance(restarts, Note):
+        restarts = DriverRestarts.failed(specs, restarts)
+    for name, error in restarts.errors.items():
+        pools[name].errors.append(error)
+    return restarts
+
+
+def _kubevirt_writes(
+    snapshot: Snapshot, pools: Mapping[str, Pool], states: list[NodeState], faults: Faults
+) -> list[list[Write]]:
+    """The patch that each KubeVirt resource needs. A pool that one of them hinders gets a warning."""
+
+    def reconcile(live: KubeVirtView) -> list[Write]:
+        for pool in pools.values():
+            pool.warnings += kubevirt.warnings(live, pool.resolved.spec) if pool.resolved else []
+        # A name stays permitted for as long as any node still has the pool that offers it.
+        declared = (pool.resolved for pool in pools.values() if not pool.deleting)
+        specs = [each.spec for each in dict.fromkeys((*declared, *(state.current for state in states))) if each]
+        return [patch(live, body)] if (body := kubevirt.merge_patch(live, specs)) else []
+
+    writes = []
+    for live in snapshot.kubevirts.values():
+        planned = faults.attempt(f"KubeVirt {live.qualified_name}", reconcile, live)
+        if isinstance(planned, Note):
+            for pool in pools.values():
+                pool.warnings.append(planned)
+        elif planned:
+            writes.append(planned)
+    return writes
+
+
+def _finalizer_writes(
+    snapshot: Snapshot,
+    pools: Mapping[str, Pool],
+    states: list[NodeState],
+    restarts: DriverRestarts,
+    *,
+    kubevirt_tidy: bool,
+) -> list[list[Write]]:
+    awaited = [state for state in states if not (state.owner and state.is_lost(snapshot.now))]
+    writes = [
+        finalizers.for_declaration(each, pools, awaited, tidy=kubevirt_tidy and each.pool_name not in restarts.pools)
+        for each in (*snapshot.pools.values(), *snapshot.attachments)
+    ]
+    writes += finalizers.for_daemon_sets(snapshot, states)
+    return writes + [
+        finalizers.for_installation(each, snapshot, tidy=kubevirt_tidy) for each in snapshot.installations.values()
+    ]
+
+
+def _add_reports(result: Reconciliation, snapshot: Snapshot) -> None:
+    for declaration in (*snapshot.pools.values(), *snapshot.attachments):
+        pool = result.pools.get(declaration.pool_name)
+        if pool is None and declaration.inline:
+            continue  # its pool comes next, or has just gone
+        summed = result.summaries[pool.name] if pool else summary.without_pool(declaration.pool_name)
+        if needed := report(declaration, summed, pool, snapshot.now):
+            (result.progress_reports if needed.mere_progress else result.reports).append(needed.writes)

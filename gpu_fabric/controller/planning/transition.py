@@ -1,0 +1,199 @@
+"""One node's writes for this pass."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, assert_never
+
+from gpu_fabric.api.gpu_node import Intent, bare_pool
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.status import NodeStatus, Note
+from gpu_fabric.api.views.gpu_node import GpuNodeView
+from gpu_fabric.api.views.pods import PodView
+from gpu_fabric.controller.integrations.gpu_operator import restarts, takeover
+from gpu_fabric.controller.planning import labels_and_taints
+from gpu_fabric.controller.planning.deadlines import Deadlines
+from gpu_fabric.controller.planning.faults import Faults
+from gpu_fabric.controller.planning.health import node_status
+from gpu_fabric.controller.planning.node_state import ABANDON_SECONDS, PUBLISHER_COMPONENTS, NodeState
+from gpu_fabric.controller.planning.stages import PendingChange, Stage
+from gpu_fabric.controller.resolved import ResolvedPool, resolve_stored
+from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.controller.writes import Write, delete, force_delete, write
+from gpu_fabric.kube import kinds
+from gpu_fabric.kube.api import Object
+from gpu_fabric.manifests.common import labels
+from gpu_fabric.spec import names, resources
+from gpu_fabric.text import listing
+
+
+class Decision(NamedTuple):
+    """What to write for one node, and how it stands once that is done."""
+
+    status: NodeStatus
+    writes: list[Write]
+
+
+class Transition:
+    """One node's way to its pool's plan. The rollout reads `status` and `needs_turn`, and then calls `decide`."""
+
+    def __init__(
+        self,
+        state: NodeState,
+        snapshot: Snapshot,
+        deadlines: Deadlines,
+        driver_restarts: restarts.DriverRestarts,
+        faults: Faults,
+    ) -> None:
+        self.state = state
+        self._snapshot = snapshot
+        self._deadlines = deadlines
+        self._faults = faults
+        self.driver_restarts = state.name in driver_restarts.nodes
+        stalled = driver_restarts.stalled.get(state.name)
+        self._frozen = stalled is not None or (state.owner is not None and state.owner.frozen)
+        self._change = PendingChange(state, snapshot, frozen=self._frozen, driver_restarts=self.driver_restarts)
+        self.status = stalled or node_status(state, snapshot, deadlines)
+        has_work = bool(self._change.cost or self._change.old_agents or self._change.failed_pods)
+        self.needs_turn = has_work and state.reachable and not state.changing
+
+    def decide(self, *, admitted: bool) -> Decision:
+        """The node's next writes. `admitted` says that the rollout gives it a turn now."""
+        decided = self._faults.attempt(f"node {self.state.name}", self._decide, admitted)
+        if isinstance(decided, Note):
+            return Decision(NodeStatus("failed", decided.reason, decided.message), [])
+        return decided
+
+    def _decide(self, admitted: bool) -> Decision:
+        state, gpu_node, desired = self.state, self.state.gpu_node, self.state.desired
+        if gpu_node is None:
+            return self._enrol(admitted)
+        if state.owner is None and state.is_lost(self._snapshot.now):
+            message = f"unreachable for over {ABANDON_SECONDS} s, so it is let go with its GPUs as they are"
+            # No kubelet will confirm that its pods have gone, and they would keep the namespace from going.
+            writes = [*self._leave(gpu_node), *map(force_delete, state.pods)]
+            return Decision(NodeStatus("progressing", Reason.ABANDONED, message), writes)
+        if state.reachable and (admitted or state.changing) and (decision := self._advance(gpu_node)):
+            return decision
+        # An old agent may not know the new keys, so its node keeps the spec that it has until its turn.
+        unfinished = self._change.cost or self._change.old_agents
+        if desired and not (self._frozen or unfinished) and (gpu_node.pool, gpu_node.intent) != (desired.data, "Serve"):
+            return _under_way(Reason.UPDATING, [self._respecify(gpu_node, "Serve", desired.data, state.changing)])
+        writes = self._label(gpu_node.intent)
+        if state.changing and self.status.state == "ready" and not unfinished:
+            writes.append(self._respecify(gpu_node, gpu_node.intent, changing=False))
+        return Decision(self.status, writes)
+
+    def _enrol(self, admitted: bool) -> Decision:
+        state, desired = self.state, self.state.desired
+        if state.owner is None:
+            return _under_way(Reason.LEAVING, labels_and_taints.remove(state.node, self._snapshot))
+        if self._frozen or desired is None:
+            return Decision(self.status, [])
+        if old_agents := self._change.old_agents:  # its GpuNode was deleted during an upgrade
+            return Decision(self._replacing_agent(), _deletes(old_agents)) if admitted else Decision(self.status, [])
+        may_be_in_use = (
+            self.driver_restarts
+            or takeover.active_operands(state.node.labels, desired)
+            or state.placed_driver not in (None, desired.driver_daemon_set)
+            or state.placed_publisher not in (None, desired.publisher_daemon_set)
+        )
+        spec = {"pool": desired.data, "intent": "Observe" if may_be_in_use else "Serve"}
+        metadata = {"name": state.name, "labels": labels("node")}
+        obj = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "metadata": metadata, "spec": spec}
+        return Decision(self.status, [Write("create", kinds.GPU_NODE, state.name, obj)])
+
+    def _advance(self, gpu_node: GpuNodeView) -> Decision | None:
+        """The next move of a change that has its turn. None while it can only wait, and once it is done."""
+        state, change = self.state, self._change
+        match stage := change.stage():
+            case Stage.REPLACING_AGENT:
+                return Decision(self._replacing_agent(), self._take_turn(gpu_node) + _deletes(change.old_agents))
+            case Stage.REPLACING_FAILED_PODS:
+                pods = change.failed_pods
+                driver = any(pod.component == "driver" for pod in pods)
+                status = self._awaiting(Reason.DRIVER_LEAVING if driver else Reason.PUBLISHER_LEAVING, _names(pods))
+                return Decision(status, self._take_turn(gpu_node) + _deletes(pods))
+            case Stage.STARTING_DRAIN:
+                intent: Intent = "Drain" if gpu_node.intent == "Serve" else gpu_node.intent
+                return _under_way(Reason.DRAINING, [*self._label(intent), self._respecify(gpu_node, intent)])
+            case Stage.STOPPING_PUBLISHER:
+                status = self._awaiting(Reason.PUBLISHER_LEAVING, _names(state.pods_of(*PUBLISHER_COMPONENTS)))
+            case Stage.AWAITING_KUBELET:
+                status = self._awaiting(Reason.PUBLISHER_LEAVING, [f"the kubelet's {resources.NVIDIA_GPU}"])
+            case Stage.DELETING_SLICES:
+                return _under_way(Reason.PUBLISHER_LEAVING, list(map(delete, self._snapshot.slices_of(state.name))))
+            case Stage.STARTING_RELEASE:
+                return _under_way(Reason.RELEASING, [self._respecify(gpu_node, "Release")])
+            case Stage.STOPPING_DRIVER:
+                status = self._awaiting(Reason.DRIVER_LEAVING, _names(state.pods_of("driver")))
+            case Stage.OPTING_OUT_OF_OPERATOR:
+                return _under_way(Reason.OPERATOR_LEAVING, self._label(gpu_node.intent, opt_out_for=state.desired))
+            case Stage.STOPPING_OPERANDS:
+                status = self._awaiting(Reason.OPERATOR_LEAVING, change.remaining_operands)
+            case Stage.AWAITING_SHARED_DRIVER:
+                return Decision(restarts.READY_FOR_RESTART, [])
+            case Stage.LEAVING:
+                return _under_way(Reason.LEAVING, self._leave(gpu_node))
+            case Stage.RESTARTING_OPERATOR_DRIVER:
+                late = self._deadlines.passed(self._snapshot.now, state.name, Reason.DRIVER_RESTARTING)
+                return Decision(restarts.awaiting_replacement(change.outdated_operator_drivers, late=late), [])
+            case Stage.STARTING_TO_SERVE:
+                assert state.desired is not None  # or it would be leaving
+                return _under_way(Reason.CONVERGING, [self._respecify(gpu_node, "Serve", state.desired.data)])
+            case Stage.AWAITING_AGENT | Stage.DONE:
+                return None
+            case _:
+                assert_never(stage)
+        # What is awaited goes when its label does.
+        return Decision(status, self._label(gpu_node.intent))
+
+    def _awaiting(self, reason: Reason, leaving: list[str]) -> NodeStatus:
+        message = f"waiting for {listing(leaving)} to go" if leaving else ""
+        if self._deadlines.passed(self._snapshot.now, self.state.name, reason):
+            return NodeStatus("failed", reason, f"{message}; see what keeps it")
+        return NodeStatus("progressing", reason, message)
+
+    def _replacing_agent(self) -> NodeStatus:
+        pods = _names(self._change.old_agents)
+        if not self._deadlines.passed(self._snapshot.now, self.state.name, "replacing", *pods):
+            return NodeStatus("progressing", Reason.AGENT_UPDATING)
+        message = f"pod {listing(pods)} does not stop; check the node's kubelet"
+        return NodeStatus("failed", Reason.AGENT_OUTDATED, message)
+
+    def _take_turn(self, gpu_node: GpuNodeView) -> list[Write]:
+        return [] if self.state.changing else [self._respecify(gpu_node, gpu_node.intent)]
+
+    def _leave(self, gpu_node: GpuNodeView) -> list[Write]:
+        return [delete(gpu_node, unchanged=True), *labels_and_taints.remove(self.state.node, self._snapshot)]
+
+    def _respecify(
+        self, gpu_node: GpuNodeView, intent: Intent, pool: Object | None = None, changing: bool = True
+    ) -> Write:
+        """The write that gives a GpuNode this intent and, if one is given, another pool."""
+        annotations = {key: value for key, value in gpu_node.annotations.items() if key != names.CHANGING_ANNOTATION}
+        if changing:  # only a node that offered GPUs when its change began takes up a turn
+            annotations[names.CHANGING_ANNOTATION] = "paced" if self.state.takes_turn else "unpaced"
+        return write("replace", gpu_node, gpu_node.replacement(pool or gpu_node.pool, intent, annotations))
+
+    def _label(self, intent: Intent, opt_out_for: ResolvedPool | None = None) -> list[Write]:
+        current = self.state.current
+        if current is None:  # a spec that this release cannot read can still be drained and released
+            if intent == "Serve":
+                return []
+            current = resolve_stored(bare_pool(self.state.pool_name))
+        ready = intent == "Serve" and self.status.state == "ready"
+        opt_out_for = opt_out_for or (current if intent == "Serve" else None)
+        return labels_and_taints.update(
+            self.state, current, intent, self._snapshot, ready=ready, opt_out_for=opt_out_for
+        )
+
+
+def _under_way(reason: Reason, writes: list[Write]) -> Decision:
+    return Decision(NodeStatus("progressing", reason), writes)
+
+
+def _names(pods: Iterable[PodView]) -> list[str]:
+    return [pod.name for pod in pods]
+
+
+def _deletes(pods: Iterable[PodView]) -> list[Write]:
+    return [delete(pod) for pod in pods if not pod.deleting]
