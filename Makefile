@@ -34,7 +34,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-generated: $(INSTALLED) ## Write the files that are generated from gpu_fabric.spec
+generated: $(INSTALLED) ## Write the files that are generated from gpu_fabric.spec and the .proto files
 	$(BIN)/python -m tools.generate
 
 install: $(INSTALLED)

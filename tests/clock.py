@@ -1,18 +1,20 @@
 """A clock that a test can put forward, in place of waiting or of shortening our delays."""
 
+import threading
 import time
 
 from gpu_fabric.clock import Clock
 
 
 class SkippingClock(Clock):
-    """It runs like the real one, since threads and sockets do, and `skip` adds to it. Its own sleeps are skipped."""
+    """It runs like the real one, since threads and sockets do, and `skip` adds to it. A sleep is mostly skipped."""
 
     def __init__(self):
-        self._skipped = 0.0
+        self._skipped, self._lock = 0.0, threading.Lock()
 
     def skip(self, seconds):
-        self._skipped += seconds
+        with self._lock:
+            self._skipped += seconds
 
     def monotonic(self):
         return time.monotonic() + self._skipped
@@ -22,6 +24,7 @@ class SkippingClock(Clock):
 
     def sleep(self, seconds):
         self.skip(seconds)
+        time.sleep(min(seconds, 0.2) / 10)  # for the other threads, which the caller may be waiting for
 
     def wait(self, event, seconds):
         if seconds is None:

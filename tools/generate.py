@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import editor_schema, package_schema, python_args, reasons, reference
+from tools import editor_schema, kubelet_stubs, package_schema, python_args, reasons, reference
 
 _ROOT = Path(__file__).parent.parent
 
@@ -28,6 +28,7 @@ def generated() -> dict[str, str]:
         "docs/reasons.md": reasons.render(),
         "docs/reference.md": reference.render(),
         "schemas/cluster.schema.json": _json(editor_schema.render()),
+        **kubelet_stubs.render(),
     }
 
 

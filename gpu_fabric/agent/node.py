@@ -22,8 +22,8 @@ from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.plan.selection import selection_of
-from gpu_fabric.publish import PatchStatus
 from gpu_fabric.publish.node import Publishing
+from gpu_fabric.publish.publisher import PatchStatus
 from gpu_fabric.spec.fabric import FabricStatus
 
 _PHASE_BY_STATE: dict[str, Phase] = {"working": "Converging", "blocked": "Blocked", "failed": "Failed"}

@@ -5,16 +5,18 @@ import fcntl
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from gpu_fabric import store
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import files, paths
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
 
 
 @dataclass(frozen=True)
-class Activation:
+class ActivePartition:
+    """What we know of an active partition, beyond Fabric Manager's own list."""
+
     id: int
     vfs: tuple[str, ...] = ()
     inherited: bool = False  # from before a restart, and nobody has looked yet whether a VM still has it
@@ -22,13 +24,31 @@ class Activation:
 
 
 @dataclass
-class Record:
-    instance: str = ""  # of the Fabric Manager that knows these
-    partitions: dict[int, Activation] = field(default_factory=dict)
+class ActiveSet:
+    """The active partitions by ID, and the run of Fabric Manager that knows of them."""
+
+    instance: str = ""
+    partitions: dict[int, ActivePartition] = field(default_factory=dict)
 
 
-class ActiveRecord:
-    """The file that holds a `Record`. The start-up scripts look in it for the key "id"."""
+def _parse(document: store.Document) -> ActiveSet:
+    partitions = (
+        ActivePartition(int(p["id"]), tuple(map(str, p["vfs"])), bool(p["inherited"]), bool(p["interrupted"]))
+        for p in document["partitions"]
+    )
+    return ActiveSet(str(document["instance"]), {partition.id: partition for partition in partitions})
+
+
+def _serialize(active: ActiveSet) -> store.Document:
+    partitions = [asdict(active.partitions[key]) for key in sorted(active.partitions)]
+    return {"instance": active.instance, "partitions": partitions}
+
+
+_FORMAT = store.Format(_parse, _serialize, indent=1)
+
+
+class ActiveSetFile:
+    """The file that holds an `ActiveSet`. The start-up scripts look in it for the key "id"."""
 
     def __init__(self, host: Host) -> None:
         self.path = host.path(paths.ACTIVE_RECORD)
@@ -47,25 +67,13 @@ class ActiveRecord:
         finally:
             os.close(descriptor)
 
-    def load(self) -> Record:
+    def load(self) -> ActiveSet:
         try:
-            return files.load(_FORMAT, self.path) or Record()
+            return files.load(_FORMAT, self.path) or ActiveSet()
         except FabricError as error:
-            if error.reason != "RecordCorrupt":
+            if error.reason != Reason.RECORD_CORRUPT:
                 raise
-            return Record()  # the next listing writes it anew
+            return ActiveSet()  # the next listing writes it anew
 
-    def save(self, record: Record) -> None:
-        partitions = [asdict(record.partitions[key]) for key in sorted(record.partitions)]
-        files.save(_FORMAT, self.path, {"instance": record.instance, "partitions": partitions})
-
-
-def _parse(document: dict[str, Any]) -> Record:
-    activations = (
-        Activation(int(each["id"]), tuple(map(str, each["vfs"])), bool(each["inherited"]), bool(each["interrupted"]))
-        for each in document["partitions"]
-    )
-    return Record(str(document["instance"]), {activation.id: activation for activation in activations})
-
-
-_FORMAT: store.Format[Any] = store.Format(_parse, dict, indent=1)
+    def save(self, active: ActiveSet) -> None:
+        files.save(_FORMAT, self.path, active)

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpu_fabric.fabric.active import Activation, ActiveRecord, Record
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.fabric.active import ActivePartition, ActiveSet, ActiveSetFile
 from gpu_fabric.fabric.client import Client, Row
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
@@ -12,6 +13,8 @@ from gpu_fabric.fabric.errors import FabricError
 
 @dataclass(frozen=True)
 class Partition:
+    """A set of GPUs that Fabric Manager can connect by NVLink, apart from all others."""
+
     id: int
     addresses: tuple[str, ...]  # sorted
     active: bool
@@ -24,20 +27,21 @@ class _Session:
 
     daemon: Daemon
     client: Client
-    record: Record
+    record: ActiveSet
     rows: list[Row]
 
 
 class Board:
-    """Threads and processes may share a board. Every method that asks Fabric Manager raises FabricError on failure.
+    """The partitions of one HGX board, as its Fabric Manager has them. Threads and processes may share one.
 
+    Every method that asks Fabric Manager raises FabricError on failure.
     The first call that reaches a restarted Fabric Manager gives it back the partitions that were active.
     `modules` gives the module map, from ID to PCI address.
     """
 
     def __init__(self, driver: Driver, modules: Callable[[], Mapping[int, str]], *, timeout: float = 30) -> None:
         self._driver, self._modules, self._timeout = driver, modules, timeout
-        self._active = ActiveRecord(driver.host)
+        self._active = ActiveSetFile(driver.host)
         self._last_rows: list[Row] = []
 
     def partitions(self) -> list[Partition]:
@@ -54,29 +58,29 @@ class Board:
         return self._mapped(self._last_rows)
 
     def activate(self, id: int, vfs: Sequence[str] = ()) -> None:
-        """Does nothing if it is active. In vGPU mode `vfs` has one virtual function for each GPU, in module order."""
+        """Activate a partition, unless it is. In vGPU mode `vfs` has a function of each GPU, in module order."""
         with self._session() as session:
             row = _row(session.rows, id)
-            known = session.record.partitions.get(id, Activation(id))
+            known = session.record.partitions.get(id, ActivePartition(id))
             if row.active:
                 if vfs and known.vfs and tuple(vfs) != known.vfs:
                     message = f"Partition {id} is active with {', '.join(known.vfs)}. Deactivate it first."
-                    raise FabricError(message, "PartitionInUse")
+                    raise FabricError(message, Reason.PARTITION_IN_USE)
                 session.record.partitions[id] = replace(known, inherited=False)
                 return
             _check_activation(session, row, vfs)
             # Recorded first, so that a restart at any moment from here on resumes it.
-            session.record.partitions[id] = Activation(id, tuple(vfs))
+            session.record.partitions[id] = ActivePartition(id, tuple(vfs))
             self._active.save(session.record)
             session.rows = session.client.set_active(id, True, vfs)
 
     def deactivate(self, id: int) -> None:
-        """Does nothing if it is not active."""
+        """Deactivate a partition, if it is active."""
         with self._session() as session:
             if _row(session.rows, id).active:
                 session.rows = session.client.set_active(id, False)
 
-    def activations(self) -> list[Activation]:
+    def activations(self) -> list[ActivePartition]:
         """What is recorded as active, without asking."""
         return list(self._active.load().partitions.values())
 
@@ -98,9 +102,9 @@ class Board:
             daemon = self._driver.daemon()
             if daemon is None:
                 message = "Fabric Manager is not running. Start the unit nvidia-fabricmanager, or the driver's pod."
-                raise FabricError(message, "WaitingForFabricManager", transient=True)
+                raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
             client, record = Client(self._driver, daemon, self._timeout), self._active.load()
-            rows = client.table() if record.instance == daemon.instance else _hand_over(client, daemon, record)
+            rows = client.table() if record.instance == daemon.instance else _restore_partitions(client, daemon, record)
             session = _Session(daemon, client, record, rows)
             self._remember(session)
             yield session
@@ -110,10 +114,12 @@ class Board:
         now = self._driver.daemon()
         if now is None or now.instance != session.daemon.instance:
             # The answer may be a new Fabric Manager's, whose empty list must not replace the record.
-            raise FabricError("Fabric Manager is restarting. Try again.", "WaitingForFabricManager", transient=True)
+            raise FabricError(
+                "Fabric Manager is restarting. Try again.", Reason.WAITING_FOR_FABRIC_MANAGER, transient=True
+            )
         known = session.record.partitions
-        active = {row.id: known.get(row.id, Activation(row.id)) for row in session.rows if row.active}
-        session.record = Record(now.instance, active)
+        active = {row.id: known.get(row.id, ActivePartition(row.id)) for row in session.rows if row.active}
+        session.record = ActiveSet(now.instance, active)
         self._active.save(session.record)
         self._last_rows = session.rows
 
@@ -125,8 +131,8 @@ class Board:
         ]
 
 
-def _hand_over(client: Client, daemon: Daemon, record: Record) -> list[Row]:
-    """Give a new Fabric Manager what its predecessor had. Safe to repeat after a failure at any point."""
+def _restore_partitions(client: Client, daemon: Daemon, record: ActiveSet) -> list[Row]:
+    """Activate on a new Fabric Manager what its predecessor had. Safe to repeat after a failure at any point."""
     rows = _resume(client, record) if daemon.resuming else client.table()
     for known in list(record.partitions.values()):
         lost = any(row.id == known.id and not row.active for row in rows)
@@ -140,7 +146,7 @@ def _hand_over(client: Client, daemon: Daemon, record: Record) -> list[Row]:
     return rows
 
 
-def _resume(client: Client, record: Record) -> list[Row]:
+def _resume(client: Client, record: ActiveSet) -> list[Row]:
     if not record.partitions:
         with contextlib.suppress(FabricError):
             rows = client.table()
@@ -159,16 +165,16 @@ def _row(rows: list[Row], partition: int) -> Row:
         if row.id == partition:
             return row
     known = ", ".join(str(row.id) for row in rows) or "none"
-    raise FabricError(f"Fabric Manager has no partition {partition}. It offers: {known}.", "NoSuchPartition")
+    raise FabricError(f"Fabric Manager has no partition {partition}. It offers: {known}.", Reason.NO_SUCH_PARTITION)
 
 
 def _check_activation(session: _Session, row: Row, vfs: Sequence[str]) -> None:
     if overlapping := [str(other.id) for other in session.rows if other.active and set(other.modules) & {*row.modules}]:
         message = f"Partition {row.id} shares a GPU with active partition {', '.join(overlapping)}."
-        raise FabricError(f"{message} Deactivate that first, or choose another.", "PartitionInUse")
+        raise FabricError(f"{message} Deactivate that first, or choose another.", Reason.PARTITION_IN_USE)
     if session.daemon.mode != "2" and vfs:
-        raise FabricError("Virtual functions need Fabric Manager in vGPU mode. Leave them out.", "WrongFunctions")
+        raise FabricError("Virtual functions need Fabric Manager in vGPU mode. Leave them out.", Reason.WRONG_FUNCTIONS)
     if session.daemon.mode == "2" and len(vfs) != len(row.modules):
         modules = ", ".join(map(str, row.modules))
         message = f"In vGPU mode partition {row.id} needs one virtual function for each of its modules ({modules})."
-        raise FabricError(f"{message} Give each with --vf.", "WrongFunctions")
+        raise FabricError(f"{message} Give each with --vf.", Reason.WRONG_FUNCTIONS)

@@ -3,13 +3,18 @@
 import contextlib
 import random
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpu_fabric.publish import wire
+from gpu_fabric.clock import Clock
+from gpu_fabric.publish.kubelet import rpc, sockets
+from gpu_fabric.publish.kubelet.api import deviceplugin_pb2 as plugin_api
+from gpu_fabric.publish.kubelet.api import deviceplugin_pb2_methods as plugin_methods
+from gpu_fabric.publish.kubelet.api import podresources_pb2 as lister_api
+from gpu_fabric.publish.kubelet.api import podresources_pb2_methods as lister_methods
+from gpu_fabric.publish.kubelet.plugin_server import API_VERSION, HEALTHY
 
 import grpc  # isort: skip  (gpu_fabric.publish configures it first)
 
@@ -43,7 +48,7 @@ class Admission:
 @dataclass
 class _Plugin:
     channel: grpc.Channel
-    options: Any
+    options: plugin_api.DevicePluginOptions
 
 
 @dataclass
@@ -52,14 +57,20 @@ class _Admitted:
     claims: Sequence[Mapping[str, Any]]
     ids: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     """By container and resource."""
-    edits: list[Any] = field(default_factory=list)
+    responses: list[plugin_api.ContainerAllocateResponse] = field(default_factory=list)
 
 
 class DeviceManager:
-    """Thread-safe. `on_change` is called, from any thread, when capacity or allocatable may have changed."""
+    """The kubelet's side of the device plugin and pod resources APIs. Thread-safe.
 
-    def __init__(self, host_root: Path, on_change: Callable[[], None] = lambda: None) -> None:
+    `on_change` is called, from any thread, when capacity or allocatable may have changed.
+    """
+
+    def __init__(
+        self, host_root: Path, on_change: Callable[[], None] = lambda: None, clock: Clock | None = None
+    ) -> None:
         self._root = host_root
+        self._clock = clock or Clock()
         self._on_change = on_change
         self._lock = threading.RLock()
         self._admitting = threading.Lock()
@@ -69,23 +80,23 @@ class DeviceManager:
         self._health: dict[str, dict[str, bool]] = {}
         self._pods: dict[str, _Admitted] = {}
         self._forgetful_until = 0.0
-        self._tokens, self._tokens_at = float(_LIST_BURST), time.monotonic()
+        self._tokens, self._tokens_at = float(_LIST_BURST), self._clock.monotonic()
 
     def start(self) -> None:
         """Like the kubelet, it first deletes every plugin's socket."""
-        for socket in (wire.REGISTRATION_SOCKET, wire.POD_RESOURCES_SOCKET):
+        for socket in (sockets.REGISTRATION, sockets.POD_RESOURCES):
             (self._root / socket).parent.mkdir(parents=True, exist_ok=True)
-        for path in (self._root / wire.PLUGIN_FOLDER).iterdir():
+        for path in (self._root / sockets.PLUGIN_FOLDER).iterdir():
             if path.is_socket():
                 path.unlink(missing_ok=True)
-        self._forgetful_until = time.monotonic() + _FORGETFUL_SECONDS if self._pods else 0.0
-        lister: dict[wire.Method, wire.Handler] = {
-            wire.LIST_PODS: self._list,
-            wire.LIST_ALLOCATABLE: self._list_healthy,
-        }
+        self._forgetful_until = self._clock.monotonic() + _FORGETFUL_SECONDS if self._pods else 0.0
+        lister = [
+            lister_methods.LIST.served_by(self._list),
+            lister_methods.GET_ALLOCATABLE_RESOURCES.served_by(self._list_healthy),
+        ]
         self._servers = [
-            wire.listen(self._root / wire.POD_RESOURCES_SOCKET, lister),
-            wire.listen(self._root / wire.REGISTRATION_SOCKET, {wire.REGISTER: self._register}),
+            rpc.listen(self._root / sockets.POD_RESOURCES, lister),
+            rpc.listen(self._root / sockets.REGISTRATION, [plugin_methods.REGISTER.served_by(self._register)]),
         ]
 
     def stop(self) -> None:
@@ -137,7 +148,8 @@ class DeviceManager:
                 raise PreStartError(f"endpoint not found in cache for a registered resource: {resource}")
             if plugin.options.pre_start_required:
                 try:
-                    wire.PRE_START.call(plugin.channel, {"ids": ids}, timeout=_PRE_START_SECONDS)
+                    request = plugin_api.PreStartContainerRequest(devices_ids=ids)
+                    plugin_methods.PRE_START_CONTAINER.call(plugin.channel, request, timeout=_PRE_START_SECONDS)
                 except (grpc.RpcError, ValueError) as error:
                     raise PreStartError(f"device plugin PreStartContainer rpc failed with err: {_go(error)}") from None
 
@@ -167,22 +179,23 @@ class DeviceManager:
             )
         self._random.shuffle(free)
         try:
-            if len(chosen) < count and plugin.options.preferred_allocation_available:
-                wish = {"available": free + chosen, "required": chosen, "size": count}
-                preferred = wire.PREFER.call(plugin.channel, {"containers": [wish]}, timeout=None).containers[0].ids
+            if len(chosen) < count and plugin.options.get_preferred_allocation_available:
+                preferred = _preferred(plugin, free + chosen, chosen, count)
                 free.sort(key=lambda device: device not in preferred)
             chosen = self._random.sample((chosen + free)[:count], count)
-            answer = wire.ALLOCATE.call(plugin.channel, {"containers": [{"ids": chosen}]}, timeout=None)
+            request = plugin_api.AllocateRequest()
+            request.container_requests.add(devices_ids=chosen)
+            answer = plugin_methods.ALLOCATE.call(plugin.channel, request, timeout=None)
         except (grpc.RpcError, ValueError) as error:
             raise AdmissionError(_go(error)) from None
         with self._lock:
             admitted.ids[container, resource] = chosen
-            admitted.edits.append(answer.containers[0])
+            admitted.responses.append(answer.container_responses[0])
 
     def _admission(self, admitted: _Admitted) -> Admission:
-        env = {pair.key: pair.value for edits in admitted.edits for pair in edits.env}
-        paths = sorted({node.host_path for edits in admitted.edits for node in edits.nodes})
-        cdi = sorted({device.name for edits in admitted.edits for device in edits.cdi_devices})
+        env = {key: value for response in admitted.responses for key, value in response.envs.items()}
+        paths = sorted({node.host_path for response in admitted.responses for node in response.devices})
+        cdi = sorted({device.name for response in admitted.responses for device in response.cdi_devices})
         # KubeVirt reads the variable of each resource that the VM asks for. Kata takes what is behind the nodes.
         asked = {f"PCI_RESOURCE_{r.upper().replace('/', '_').replace('.', '_')}" for _, r in admitted.ids}
         addresses = {a for key in asked & env.keys() for a in env[key].split(",")} or self._functions_behind(paths)
@@ -197,28 +210,29 @@ class DeviceManager:
             and names & {(function / "iommu_group").resolve().name, *(c.name for c in function.glob("vfio-dev/*"))}
         }
 
-    def _register(self, request: Any, context: grpc.ServicerContext) -> wire.Fields:
-        if request.version != wire.API_VERSION:
+    def _register(self, request: plugin_api.RegisterRequest, context: grpc.ServicerContext) -> plugin_api.Empty:
+        if request.version != API_VERSION:
             context.abort(grpc.StatusCode.UNKNOWN, f'requested API version "{request.version}" is not supported')
-        channel = wire.connect(self._root / wire.PLUGIN_FOLDER / request.endpoint)
+        channel = rpc.connect(self._root / sockets.PLUGIN_FOLDER / request.endpoint)
         try:
-            plugin = _Plugin(channel, wire.GET_OPTIONS.call(channel, timeout=_DIAL_SECONDS))
+            options = plugin_methods.GET_DEVICE_PLUGIN_OPTIONS.call(channel, plugin_api.Empty(), timeout=_DIAL_SECONDS)
         except grpc.RpcError as error:
             channel.close()
             context.abort(grpc.StatusCode.UNKNOWN, f"failed to dial device plugin: {_go(error)}")
+        plugin = _Plugin(channel, options)
         with self._lock:
-            self._plugins[request.resource] = plugin
-        threading.Thread(target=self._watch, args=(request.resource, plugin), daemon=True).start()
-        return {}
+            self._plugins[request.resource_name] = plugin
+        threading.Thread(target=self._watch, args=(request.resource_name, plugin), daemon=True).start()
+        return plugin_api.Empty()
 
     def _watch(self, resource: str, plugin: _Plugin) -> None:
         kubelet = self._servers
         with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel is closed
-            for update in wire.LIST_AND_WATCH.call(plugin.channel, timeout=None):
+            for update in plugin_methods.LIST_AND_WATCH.call(plugin.channel, plugin_api.Empty()):
                 with self._lock:
                     if kubelet is not self._servers:
                         break
-                    self._health[resource] = {device.id: device.health == wire.HEALTHY for device in update.devices}
+                    self._health[resource] = {device.ID: device.health == HEALTHY for device in update.devices}
                 self._on_change()
         plugin.channel.close()
         with self._lock:
@@ -232,24 +246,26 @@ class DeviceManager:
         self._on_change()
 
     def _limit_rate(self, context: grpc.ServicerContext) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         self._tokens = min(_LIST_BURST, self._tokens + (now - self._tokens_at) * _LISTS_PER_SECOND)
         self._tokens_at = now
         if self._tokens < 1:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
         self._tokens -= 1
 
-    def _list(self, _request: Any, context: grpc.ServicerContext) -> wire.Fields:
+    def _list(self, _request: object, context: grpc.ServicerContext) -> lister_api.ListPodResourcesResponse:
         with self._lock:
             self._limit_rate(context)
-            forgetful = time.monotonic() < self._forgetful_until
-            return {"pods": [] if forgetful else [_listed(admitted) for admitted in self._pods.values()]}
+            forgetful = self._clock.monotonic() < self._forgetful_until
+            return lister_api.ListPodResourcesResponse(
+                pod_resources=() if forgetful else map(_listed, self._pods.values())
+            )
 
-    def _list_healthy(self, _request: Any, context: grpc.ServicerContext) -> wire.Fields:
+    def _list_healthy(self, _request: object, context: grpc.ServicerContext) -> lister_api.AllocatableResourcesResponse:
         with self._lock:
             self._limit_rate(context)
             healthy = [(resource, i) for resource, health in self._health.items() for i, ok in health.items() if ok]
-        return {"devices": [{"resource": resource, "ids": [device]} for resource, device in healthy]}
+        return lister_api.AllocatableResourcesResponse(devices=[_device(resource, i) for resource, i in healthy])
 
 
 def _key(pod: Pod) -> str:
@@ -269,28 +285,39 @@ def _reusable(admitted: _Admitted, resource: str) -> list[str]:
     return sorted({i for lasts, i in held if not lasts} - {i for lasts, i in held if lasts})
 
 
-def _listed(admitted: _Admitted) -> wire.Fields:
-    claims = [
-        {
-            "name": claim["metadata"]["name"],
-            "namespace": claim["metadata"]["namespace"],
-            "devices": [
-                {key: result[key] for key in ("driver", "pool", "device")}
-                for result in claim["status"]["allocation"]["devices"]["results"]
-            ],
-        }
-        for claim in admitted.claims
-    ]
+def _preferred(plugin: _Plugin, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
+    request = plugin_api.PreferredAllocationRequest()
+    request.container_requests.add(available_deviceIDs=available, must_include_deviceIDs=required, allocation_size=size)
+    answer = plugin_methods.GET_PREFERRED_ALLOCATION.call(plugin.channel, request, timeout=None)
+    return answer.container_responses[0].deviceIDs
+
+
+def _device(resource: str, identifier: str) -> lister_api.ContainerDevices:
+    return lister_api.ContainerDevices(resource_name=resource, device_ids=[identifier])
+
+
+def _claim(claim: Mapping[str, Any]) -> lister_api.DynamicResource:
+    return lister_api.DynamicResource(
+        claim_name=claim["metadata"]["name"],
+        claim_namespace=claim["metadata"]["namespace"],
+        claim_resources=[
+            lister_api.ClaimResource(driver_name=each["driver"], pool_name=each["pool"], device_name=each["device"])
+            for each in claim["status"]["allocation"]["devices"]["results"]
+        ],
+    )
+
+
+def _listed(admitted: _Admitted) -> lister_api.PodResources:
     containers = [
-        {
-            "name": name,
-            "devices": [{"resource": r, "ids": [i]} for (c, r), ids in admitted.ids.items() if c == name for i in ids],
-            "claims": claims,
-        }
+        lister_api.ContainerResources(
+            name=name,
+            devices=[_device(resource, i) for (c, resource), ids in admitted.ids.items() if c == name for i in ids],
+            dynamic_resources=map(_claim, admitted.claims),
+        )
         for name in _lasting_containers(admitted.pod)
     ]
     metadata = admitted.pod["metadata"]
-    return {"name": metadata["name"], "namespace": metadata["namespace"], "containers": containers}
+    return lister_api.PodResources(name=metadata["name"], namespace=metadata["namespace"], containers=containers)
 
 
 def _go(error: Exception) -> str:

@@ -1,19 +1,14 @@
-"""Offers GPUs that are on vfio to the kubelet: a device plugin that knows IOMMU groups and NVLink partitions."""
+"""Offers a node's GPUs to Kubernetes, and knows who holds them. `node.Publishing` is the agent's way in."""
 
+import importlib
 import os
+from typing import Any
 
 # Read when grpc is imported. Its fork handlers crash the children of a process that serves calls.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it reports every closed stream on standard error
 
-from gpu_fabric.publish.announcer import PatchStatus
-from gpu_fabric.publish.endpoint import Allocator, Edits, Endpoint, RefusedError
-from gpu_fabric.publish.foreign import Publisher, PublisherKind, publishers
-from gpu_fabric.publish.offer import Terms
-from gpu_fabric.publish.plugin import DevicePlugin, Granted
-from gpu_fabric.publish.pod_resources import KubeletError, PodResources
-from gpu_fabric.publish.record import RecordError
-
+# The first release's names. They are defined in `gpu_fabric.compat.publish`, which is loaded on first use.
 __all__ = [
     "Allocator",
     "DevicePlugin",
@@ -30,3 +25,9 @@ __all__ = [
     "Terms",
     "publishers",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("gpu_fabric.compat.publish"), name)

@@ -35,6 +35,9 @@ def pod(name, limits=None, namespace="tenant", **spec):
     return {"metadata": {"name": name, "namespace": namespace}, "spec": {"containers": [container], **spec}}
 
 
+AGENT_POD = pod("agent", namespace="gpu-fabric")
+
+
 def container_of(spec):
     daemon_set = driver_objects(spec.name, spec.fabric_manager, DeploymentOptions())["daemonset"]
     return daemon_set["spec"]["template"]["spec"]["containers"][0]
@@ -44,26 +47,36 @@ def environment_of(spec):
     return {entry["name"]: entry["value"] for entry in container_of(spec)["env"] if "value" in entry}
 
 
+def _scratch_folder():
+    """A folder whose path is short enough for sockets, in memory where possible: a host is thousands of files."""
+    in_memory = os.access("/dev/shm", os.W_OK) and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
+    return tempfile.TemporaryDirectory(prefix="gfa-", dir="/dev/shm" if in_memory else "/tmp")
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        time.sleep(0.003)
     return result
 
 
 class Rig:
-    """`agent` is the real thing, and `seen` what its last pass came to."""
+    """One node. `agent` is the real thing, and `seen` what its last pass came to.
+
+    `status` is the Node's, as far as the agent's `patches` go. A `patch_error` is raised in place of the next ones.
+    """
 
     def __init__(self, machine="hgx-h100", **options):
-        self._folder = tempfile.TemporaryDirectory(prefix="gfa-", dir="/tmp")  # short, for the sockets below it
+        self._folder = _scratch_folder()
         self.host = SimulatedHost.create(Path(self._folder.name, "host"), machine, **options)
         self.clock = self.host.clock = SkippingClock()
         self.nvidia = SimulatedNvidia(self.host)
         self.state_dir = self.host.path("var/lib/gpu-fabric")
         self.driver_pod = None
+        self.status, self.patches, self.patch_error = {"capacity": {}, "allocatable": {}}, [], None
         self._start_kubelet()
-        self._start_agent()
+        self.start_agent()
 
     def close(self):
         self.kill_pod()
@@ -74,7 +87,7 @@ class Rig:
     def restart_agent(self):
         self.agent.close()
         eventually(lambda: not any(self.kubelet.allocatable().values()))
-        self._start_agent()
+        self.start_agent()
 
     def reboot(self):
         self.kill_pod()
@@ -82,7 +95,7 @@ class Rig:
         self.kubelet.stop()
         self.host.reboot()
         self._start_kubelet()
-        self._start_agent()
+        self.start_agent()
 
     def run_pass(self, spec, intent="Serve"):
         """One pass. Returns what stopped it, or else how the driver and Fabric Manager stand."""
@@ -94,7 +107,7 @@ class Rig:
 
         def settled():
             self.run_pass(spec, intent)
-            self.clock.skip(0.1)
+            self.clock.skip(0.5)  # as the agent's loop waits
             return all(outcome.state != "working" for outcome in self.seen.steps.values()) and self.seen
 
         return eventually(settled)
@@ -108,10 +121,14 @@ class Rig:
         assert self.settle(spec or self._served, "Release").phase == "Released", self.seen.obstacle
         assert self.seen.steps["FabricReleased"].warnings == ()
 
+    def admit(self, name, limits):
+        """Admit a pod once the kubelet has the agent's latest lists, as a scheduler would."""
+        eventually(lambda: self.agent.publishing.offered().items() <= self.kubelet.allocatable().items())
+        return self.kubelet.admit(pod(name, limits))
+
     def grant(self, name, size):
         """Start a pod that has a partition but has not opened it yet. Returns the partition's ID."""
-        eventually(lambda: self.agent.publishing.offered().items() <= self.kubelet.allocatable().items())
-        addresses = tuple(self.kubelet.admit(pod(name, {f"{BASE}-x{size}": size})).addresses)
+        addresses = self.admit(name, {f"{BASE}-x{size}": size}).addresses
         self.kubelet.pre_start(pod(name))
         return next(number for number, members in self.nvidia.partitions().items() if members == addresses)
 
@@ -153,11 +170,18 @@ class Rig:
         return [partition.id for partition in self.seen.fabric.partitions if partition.active]
 
     def _start_kubelet(self):
-        self.kubelet = DeviceManager(self.host.root)
+        self.kubelet = DeviceManager(self.host.root, clock=self.clock)
         self.kubelet.start()
-        self.kubelet.admit(pod("agent", namespace="gpu-fabric"))
+        self.kubelet.admit(AGENT_POD)
 
-    def _start_agent(self):
+    def start_agent(self):
         self.agent = Node(
-            self.host, self.state_dir, pod="gpu-fabric/agent", patch_status=lambda _: None, wake=lambda: None
+            self.host, self.state_dir, pod="gpu-fabric/agent", patch_status=self._patch, wake=lambda: None
         )
+
+    def _patch(self, patch):
+        if self.patch_error:
+            raise self.patch_error
+        self.patches.append(patch)
+        for part, values in patch.items():
+            self.status[part] = {k: v for k, v in (self.status[part] | values).items() if v is not None}

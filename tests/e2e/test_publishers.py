@@ -152,7 +152,7 @@ def test_a_foreign_publisher_is_named_and_we_stand_back(lab, cluster):
         foreign = lab.plane.processes.start(command, lab.folder / "foreign.log", env)
         witness.awaits("nvidia")
         said = diagnostics(cluster.declare([pool("taken")]).up().stdout)
-        assert "NVIDIA's device plugin (it offers nvidia.com/gpu), so gpu-fabric stands back" in said
+        assert "NVIDIA's device plugin (it offers nvidia.com/gpu), so gpu-fabric has paused" in said
         assert node.host.writes() == []
 
         foreign.terminate()

@@ -7,11 +7,13 @@ import time
 
 import pytest
 
-from gpu_fabric import publish
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.publish import ledger, pod_resources, wire
+from gpu_fabric.publish.device_plugin import tracker
+from gpu_fabric.publish.errors import KubeletError
+from gpu_fabric.publish.kubelet import pod_resources, sockets
+from gpu_fabric.publish.kubelet.plugin_server import PluginServer
 from tests.kubelet.installation import POOL, Installation, make_board
 from tests.kubelet.namespaces import running_node
 
@@ -125,18 +127,18 @@ def test_restarts_of_the_kubelet_and_the_agent_release_nothing(board):
     board.ask("vm", 4)
     number = board.partition_of("vm", 4)
     started, log_before = board.node.report("vm").started, len(board.log("agent"))
-    observer = publish.PodResources(board.host.root, "default/vm")
+    observer = pod_resources.PodResourcesClient(board.host.root, "default/vm", board.host.clock)
 
     def registered():
         assert number in board.nvidia.active()
         try:
             return len(observer.allocatable().get(f"{BASE}-x4", ())) == 8
-        except publish.KubeletError:
+        except KubeletError:
             return False
 
     def outlast_the_grace():
         wait_for(registered, "the plugin to register again")
-        time.sleep(pod_resources.SETTLE_SECONDS + ledger.GRACE_SECONDS + 1)
+        time.sleep(pod_resources.SETTLE_SECONDS + tracker.GRACE_SECONDS + 1)
 
     board.node.stop_kubelet()
     board.node.start_kubelet()
@@ -157,11 +159,11 @@ def test_restarts_of_the_kubelet_and_the_agent_release_nothing(board):
     assert board.partition_of("next", 4) != number
 
 
-def test_a_rival_makes_the_node_stand_back_and_its_vm_survives_a_kubelet_restart(board):
+def test_a_rival_pauses_the_node_and_its_vm_survives_a_kubelet_restart(board):
     board.use("flexible")
     board.ask("vm", 2)
     number = board.partition_of("vm", 2)
-    rival = publish.Endpoint(board.host.root, "example.com/h100", None, socket_name="anonymous.sock")
+    rival = PluginServer(board.host.root, "anonymous.sock", "example.com/h100", None, board.host.clock)
     rival.offer({gpu.address: True for gpu in board.host.layout.gpus})
     rival.maintain()
     try:
@@ -224,4 +226,4 @@ def test_deleting_the_pool_waits_for_its_vm_and_then_leaves_nothing(board):
     assert not board.nvidia.active()
     assert not any(board.ours("capacity").values())
     assert SLOTS not in board.ours("capacity")
-    assert not list(board.host.path(wire.PLUGIN_FOLDER).glob("gpu-fabric-*"))
+    assert not list(board.host.path(sockets.PLUGIN_FOLDER).glob("gpu-fabric-*"))

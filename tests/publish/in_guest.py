@@ -6,9 +6,12 @@ import stat
 import time
 from pathlib import Path
 
-from gpu_fabric import pci, publish
+from gpu_fabric import pci
 from gpu_fabric.host import Host
 from gpu_fabric.lab.device_manager import DeviceManager
+from gpu_fabric.plan.resolve import resolve
+from gpu_fabric.publish.node import Publishing
+from gpu_fabric.spec import PoolSpec
 
 
 def grant_everything():
@@ -22,15 +25,15 @@ def grant_everything():
     kubelet = DeviceManager(host.root)
     kubelet.start()
     kubelet.admit(_pod("agent", {}))
-    client = publish.PodResources(host.root, "default/agent")
-    plugin = publish.DevicePlugin(host, state_dir, client, lambda patch: None, lambda: None)
-    terms = publish.Terms("example.com/gpu", "example.com/gpu-nvswitch", "example.com/gpu-audio", kata=True)
+    plugin = Publishing(host, state_dir, pod="default/agent", patch_node_status=lambda _: None, wake=lambda: None)
+    keys = {"workload": "kata", "devicePlugin": {"resourceName": "example.com/gpu"}}
+    group = resolve(PoolSpec.parse({"name": "mixed", "nodeSelector": {"pool": "mixed"}, **keys})).primary
     deadline = time.monotonic() + 120
-    while not (outcome := plugin.serve(terms, inventory, groups, None)).done:
+    while not (outcome := plugin.serve(group, inventory, groups, None, accepting=True)).done:
         assert time.monotonic() < deadline, outcome
     admitted = [
         kubelet.admit(_pod(f"{resource}-{n}", {resource: 1}))
-        for resource in terms.exclusive
+        for resource in (group.resources.gpus, group.resources.nvswitches)
         for n in range(plugin.offered()[resource])
     ]
     plugin.close()

@@ -1,137 +1,104 @@
-"""A simulated host, kubelet and Fabric Manager around the real `Publishing`, all in this process."""
+"""The agent's real pass, as the tests of publishing steer it."""
 
+import json
 import threading
-import time
 
-from gpu_fabric import pci
-from gpu_fabric.fabric import FabricError, Partition
-from gpu_fabric.lab.device_manager import DeviceManager
-from gpu_fabric.lab.hardware import SimulatedHost
-from gpu_fabric.plan.resolve import resolve
-from gpu_fabric.publish.node import Publishing
-from gpu_fabric.spec import roles
-from gpu_fabric.spec.pool import PoolSpec
+import pytest
 
-BASE = "gpu-fabric.io/hgx"
+from gpu_fabric.publish.device_plugin.servers import socket_name
+from gpu_fabric.publish.kubelet import rpc, sockets
+from gpu_fabric.publish.kubelet.api import deviceplugin_pb2, deviceplugin_pb2_methods
+from gpu_fabric.publish.kubelet.device_ids import device_id
+from tests.agent import rig
+from tests.agent.rig import BASE, eventually, pod
+
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
-H100_MODULES = [range(1, 9), range(1, 5), range(5, 9), (1, 3), (2, 4), (5, 7), (6, 8), *((n,) for n in range(1, 9))]
-# The place of each module in PCI order, which on a real board has nothing to do with its number.
-_PLACES = (4, 6, 5, 7, 0, 2, 1, 3)
 
 
 def pool(**keys):
-    return PoolSpec.parse({"name": "hgx", "nodeSelector": {"pool": "hgx"}, **keys})
+    return rig.pool(None, keys)
 
 
-def pod(name, limits=None, namespace="tenant", **spec):
-    container = {"name": "main", "resources": {"limits": limits or {}}}
-    return {"metadata": {"name": name, "namespace": namespace}, "spec": {"containers": [container], **spec}}
+class FabricManagerTap:
+    """Sits between the agent and the simulated Fabric Manager, and logs every request.
 
+    While `gate` is clear, Fabric Manager hangs. It leaves the partitions in `unlisted` out of its answers.
+    """
 
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-    return result
-
-
-class StrictBoard:
-    """An H100 board that refuses overlapping partitions and logs every change."""
-
-    def __init__(self, gpus):
-        self.table = {n: tuple(sorted(gpus[_PLACES[m - 1]] for m in modules)) for n, modules in enumerate(H100_MODULES)}
-        self.active, self.log, self.questions = set(), [], 0
-        self.down = False
-        self.gate = threading.Event()
+    def __init__(self, host, nvidia):
+        self.table, self._nvidia = nvidia.partitions() if host.layout.nvswitches else {}, nvidia
+        self.requests, self.unlisted, self.gate = [], set(), threading.Event()
         self.gate.set()
+        self._run_helper, host.run_helper = host.run_helper, self._relay
 
-    def partitions(self):
-        self._answer()
-        self.questions += 1
-        return [Partition(number, gpus, number in self.active) for number, gpus in self.table.items()]
+    @property
+    def log(self):
+        return [(verb, int(rest[0])) for verb, *rest in list(self.requests) if verb in ("activate", "deactivate")]
 
-    def activate(self, number):
-        self._answer()
-        self.gate.wait()
-        if any(set(self.table[number]) & set(self.table[other]) for other in self.active - {number}):
-            raise FabricError("overlaps an active partition", "PartitionInUse")
-        self.active.add(number)
-        self.log.append(("activate", number))
-
-    def deactivate(self, number):
-        self._answer()
-        self.active.discard(number)
-        self.log.append(("deactivate", number))
+    @property
+    def active(self):
+        return set(self._nvidia.active())
 
     def active_sets(self):
-        return {self.table[number] for number in set(self.active)}
+        return {self.table[number] for number in self.active}
 
-    def _answer(self):
-        if self.down:
-            raise FabricError("Fabric Manager is not running", "WaitingForFabricManager")
+    def _relay(self, script, arguments, *, timeout):
+        self.gate.wait()
+        self.requests.append(arguments[2:])
+        done = self._run_helper(script, arguments, timeout=timeout)
+        if self.unlisted and "partitions" in (answer := json.loads(done.stdout)):
+            answer["partitions"] = [each for each in answer["partitions"] if each["id"] not in self.unlisted]
+            done.stdout = json.dumps(answer)
+        return done
 
 
-class Rig:
-    """`status` is the Node's, as far as the agent's patches go."""
+class PoolRig(rig.Rig):
+    """A node in the pool `pool`, which a test may replace."""
 
-    def __init__(self, folder, machine, keys):
-        self.host = SimulatedHost.create(folder / "host", machine)
-        self.state_dir = folder / "state"
+    def __init__(self, machine, keys):
+        super().__init__(machine)
         self.pool = pool(**keys)
         self.gpus = [gpu.address for gpu in self.host.layout.gpus]
-        self.board = StrictBoard(self.gpus) if len(self.gpus) == 8 else None
-        self.status, self.patches, self.patch_error = {"capacity": {}, "allocatable": {}}, [], None
-        self.kubelet = DeviceManager(self.host.root)
-        self.kubelet.start()
-        self.own_pod = pod("agent", namespace="gpu-fabric")
-        self.kubelet.admit(self.own_pod)
-        if roles.binder(self.pool) == "agent":
-            self.bind()
-        self.start_agent()
+        self.board = FabricManagerTap(self.host, self.nvidia)
 
-    def start_agent(self):
-        self.publishing = Publishing(
-            self.host, self.state_dir, pod="gpu-fabric/agent", patch_node_status=self._patch, wake=lambda: None
-        )
-
-    def restart_agent(self):
-        self.publishing.close()
-        until(lambda: not any(self.kubelet.allocatable().values()))
-        self.start_agent()
+    @property
+    def publishing(self):
+        return self.agent.publishing
 
     def close(self):
-        self.publishing.close()
-        self.kubelet.stop()
+        self.board.gate.set()
+        super().close()
 
-    def bind(self):
-        report = pci.Binder(self.host, self.state_dir).bind(self._selection())
-        assert not report.refusals
+    def until(self, condition):
+        """Wait for something that takes the agent time, with the clock running fast."""
+        return eventually(lambda: condition() or self.clock.skip(0.25))
 
-    def serve_once(self, *, without=(), draining=False):
-        inventory = pci.scan(self.host)
-        selected = [a for a in pci.select(inventory, self._selection()).addresses if a not in without]
-        groups = pci.usable_groups(self.host, inventory, selected)
-        return self.publishing.serve(resolve(self.pool).primary, inventory, groups, self.board, accepting=not draining)
+    def step(self, condition, intent="Serve"):
+        """One pass. Returns the outcome of one of its steps, or None if it did not get there."""
+        self.run_pass(self.pool, intent)
+        return self.seen.steps.get(condition)
 
-    def serve(self, **options):
-        return until(lambda: (outcome := self.serve_once(**options)).reason != "WaitingForKubelet" and outcome)
+    def outcome(self, condition, intent="Serve"):
+        """Passes, until a step has heard from the kubelet. Returns its outcome."""
 
-    def workloads(self):
-        return until(lambda: (found := self.workloads_now()) is not None and [found])[0]
+        def heard():
+            outcome = self.step(condition, intent)
+            assert outcome or self.seen.obstacle.state == "working", self.seen.obstacle
+            return outcome and outcome.reason not in ("WaitingForKubelet", "AskingKubelet") and outcome
 
-    def workloads_now(self):
-        return self.publishing.workloads(resolve(self.pool).primary, pci.scan(self.host))
+        return self.until(heard)
 
-    def admit(self, name, limits):
-        """Like a scheduler, wait until the kubelet has our latest lists."""
-        until(lambda: self.publishing.offered().items() <= self.kubelet.allocatable().items())
-        return self.kubelet.admit(pod(name, limits))
+    def publish(self):
+        return self.outcome("Published")
+
+    def workloads(self, intent="Observe"):
+        self.outcome("Drained", intent)
+        return self.seen.workloads
 
     def run(self, name, limits):
         admission = self.admit(name, limits)
         self.kubelet.pre_start(pod(name))
-        until(lambda: f"tenant/{name}" in {granted.pod for granted in self.publishing.grants()})
+        self.until(lambda: f"tenant/{name}" in self._pods())
         return admission
 
     def run_partition(self, name, size):
@@ -139,14 +106,24 @@ class Rig:
 
     def end(self, name):
         self.kubelet.remove(pod(name))
-        until(lambda: f"tenant/{name}" not in {granted.pod for granted in self.publishing.grants()})
+        self.until(lambda: f"tenant/{name}" not in self._pods())
 
-    def _selection(self):
-        return pci.Selection(nvswitches=roles.fabric_mode(self.pool) == "full-passthrough")
+    def refusal_of(self, resource):
+        """Why the plugin refuses an Allocate that the kubelet had sent before it saw the latest list."""
+        request = deviceplugin_pb2.AllocateRequest(container_requests=[{"devices_ids": [device_id(self.gpus[0])]}])
+        socket = self.host.path(sockets.PLUGIN_FOLDER) / socket_name(resource)
+        with rpc.connect(socket) as channel, pytest.raises(Exception, match="FAILED_PRECONDITION") as refusal:
+            deviceplugin_pb2_methods.ALLOCATE.call(channel, request, timeout=30)
+        return refusal.value.details()
 
-    def _patch(self, patch):
-        if self.patch_error:
-            raise self.patch_error
-        self.patches.append(patch)
-        for part, values in patch.items():
-            self.status[part] = {k: v for k, v in (self.status[part] | values).items() if v is not None}
+    def activate_by_hand(self, partition):
+        self.agent.fabric.board().activate(partition)
+        self.board.requests.clear()
+
+    def break_gpu(self, address):
+        """Take a GPU off vfio-pci, which then fails to take it back."""
+        self.host.fail_probe(address, "vfio-pci")
+        self.host.write("sys/bus/pci/drivers/vfio-pci/unbind", address)
+
+    def _pods(self):
+        return {grant.pod for grant in self.publishing.grants()}

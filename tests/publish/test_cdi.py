@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from tests.agent.rig import BASE
 from tests.publish import cdi_rules
-from tests.publish.rig import BASE, SHARED, pool
+from tests.publish.rig import SHARED, pool
 
 slow = pytest.mark.slow
 
@@ -16,7 +17,7 @@ def names(rig):
 
 def test_a_pod_can_ask_for_the_switches_alone(rig):
     board = rig(workload="kata")
-    board.serve()
+    board.publish()
     admission = board.run("service-vm", {f"{BASE}-nvswitch": 4})
     assert admission.addresses == tuple(switch.address for switch in board.host.layout.nvswitches)
     assert not admission.env
@@ -27,20 +28,20 @@ def test_a_pod_can_ask_for_the_switches_alone(rig):
 
 def test_a_card_is_named_by_cdev_where_the_kernel_has_them_and_by_group_otherwise(rig):
     desk = rig("workstation", workload="kata")
-    desk.serve()
+    desk.publish()
     cdevs = [desk.host.names(f"sys/bus/pci/devices/0000:3f:00.{n}/vfio-dev")[0] for n in range(4)]
     assert names(desk)[f"{BASE}=pci-0000-3f-00.0"] == [f"/dev/vfio/devices/{cdev}" for cdev in cdevs]
     assert names(desk)[f"{BASE}-audio=pci-0000-3f-00.1"] == []
 
     shutil.rmtree(desk.host.path("dev/vfio/devices"))
-    desk.serve()
+    desk.publish()
     assert names(desk)[f"{BASE}=pci-0000-3f-00.0"] == ["/dev/vfio/vfio", "/dev/vfio/49"]
 
 
 @slow
 def test_every_size_has_a_file_and_a_dot_in_the_name_raises_the_version(rig):
     board = rig(**SHARED, workload="kata", devicePlugin={"resourceName": "example.com/h100.sxm"})
-    board.serve()
+    board.publish()
     assert len(names(board)) == 4 * 8
     assert {spec["cdiVersion"] for spec in cdi_rules.load(board.host.path("run/cdi"))} == {"0.6.0"}
 
@@ -48,12 +49,13 @@ def test_every_size_has_a_file_and_a_dot_in_the_name_raises_the_version(rig):
 @slow
 def test_files_follow_the_offer_and_come_back_if_deleted(rig):
     desk = rig("workstation", workload="kata")
-    desk.serve()
+    desk.publish()
     shutil.rmtree(desk.host.path("run/cdi"))
-    desk.serve(without=[f"0000:3d:00.{n}" for n in range(4)])
+    desk.break_gpu("0000:3d:00.0")
+    desk.publish()
     assert set(names(desk)) == {f"{BASE}=pci-0000-3f-00.0", f"{BASE}-audio=pci-0000-3f-00.1"}
     desk.pool = pool(workload="kubevirt")
-    desk.serve()
+    desk.publish()
     assert not names(desk)
 
 
@@ -61,6 +63,6 @@ def test_files_follow_the_offer_and_come_back_if_deleted(rig):
 def test_nothing_is_offered_without_the_files(rig):
     desk = rig("workstation", workload="kata")
     desk.host.path("run/cdi").touch()
-    outcome = desk.serve()
+    outcome = desk.publish()
     assert (outcome.state, outcome.reason) == ("failed", "CdiNotWritable")
     assert not desk.kubelet.allocatable()

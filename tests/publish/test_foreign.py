@@ -5,10 +5,13 @@ import socket
 
 import pytest
 
-from gpu_fabric import pci, publish
+from gpu_fabric import pci
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.plan.resolve import resolve
-from tests.publish.rig import BASE, pod, pool, until
+from gpu_fabric.publish.kubelet import rivals
+from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
+from tests.agent.rig import BASE, pod
+from tests.publish.rig import pool
 
 PLUGINS = "var/lib/kubelet/device-plugins"
 DRA_SOCKET = "var/lib/kubelet/plugins_registry/gpu.nvidia.com-reg.sock"
@@ -32,20 +35,20 @@ class Anything:
         return available[:size]
 
     def allocate(self, resource, ids):
-        return publish.Edits()
+        return allocate_response()
 
 
 @contextlib.contextmanager
 def plugin(rig, resource, ids):
-    endpoint = publish.Endpoint(rig.host.root, resource, Anything(), socket_name="anonymous.sock")
-    endpoint.offer(dict.fromkeys(ids, True))
-    endpoint.maintain()
-    until(lambda: rig.kubelet.allocatable().get(resource))
+    server = PluginServer(rig.host.root, "anonymous.sock", resource, Anything(), rig.clock)
+    server.offer(dict.fromkeys(ids, True))
+    server.maintain()
+    rig.until(lambda: rig.kubelet.allocatable().get(resource))
     try:
         yield
     finally:
-        endpoint.stop()
-    until(lambda: not rig.kubelet.allocatable().get(resource))
+        server.stop()
+    rig.until(lambda: not rig.kubelet.allocatable().get(resource))
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +76,10 @@ def host(tmp_path_factory):
 )
 def test_a_socket_names_a_publisher_only_while_something_listens(host, path, kind):
     with listening(host, path):
-        found = publish.publishers(host, {})
+        found = rivals.scan(host, {})
         assert [(each.kind, each.evidence) for each in found] == [(kind, f"it listens on /{path}")] * bool(kind)
     assert host.exists(path)
-    assert publish.publishers(host, {}) == []
+    assert rivals.scan(host, {}) == []
 
 
 @pytest.mark.parametrize(
@@ -94,24 +97,27 @@ def test_a_socket_names_a_publisher_only_while_something_listens(host, path, kin
     ],
 )
 def test_a_resource_names_a_publisher_by_its_name_or_its_devices(host, resource, ids, kind):
-    assert [each.kind for each in publish.publishers(host, {resource: frozenset(ids)})] == [kind] * bool(kind)
+    assert [each.kind for each in rivals.scan(host, {resource: frozenset(ids)})] == [kind] * bool(kind)
 
 
-def test_we_stand_back_from_a_rival_and_return_when_it_has_gone(rig):
+def test_we_pause_for_a_rival_and_return_when_it_has_gone(rig):
     desk = rig("workstation")
-    desk.serve()
+    desk.publish()
     desk.run("vm", {BASE: 1})
-    assert desk.publishing.rivals(resolve(desk.pool).primary).done
+    assert desk.step("SolePublisher").done
     with plugin(desk, "example.com/gpu", desk.gpus):
-        outcome = desk.publishing.rivals(resolve(desk.pool).primary)
+        outcome = desk.step("SolePublisher")
         assert (outcome.state, outcome.reason) == ("blocked", "ForeignPublisher")
         assert "another passthrough device plugin (it offers example.com/gpu)" in outcome.message
-        until(lambda: desk.kubelet.allocatable()[BASE] == 0)
-        assert desk.serve() == outcome
+        desk.until(lambda: desk.kubelet.allocatable()[BASE] == 0)
+        assert desk.run_pass(desk.pool) == outcome
         assert desk.kubelet.allocatable()[BASE] == 0
+        refusal = desk.refusal_of(BASE)
+        assert "grants no devices now" in refusal
+        assert "drain" not in refusal
         desk.kubelet.pre_start(pod("vm"))
-    assert desk.publishing.rivals(resolve(desk.pool).primary).done
-    assert desk.serve().done
+    assert desk.step("SolePublisher").done
+    assert desk.publish().done
     assert desk.kubelet.allocatable()[BASE] == 2
 
 
@@ -171,6 +177,7 @@ def test_workloads_are_found_through_any_publisher_but_daemons_are_not(rig):
 @slow
 def test_only_the_pools_own_gpus_count(rig):
     desk = rig("workstation")
+    desk.publish()
     desk.pool = pool(devices={"addresses": ["0000:3f:00.0"]})
     with plugin(desk, "example.com/gpu", desk.gpus):
         desk.kubelet.admit(pod("on-3d", {"example.com/gpu": 1}))

@@ -5,34 +5,35 @@ import itertools
 import pytest
 
 from gpu_fabric.pci import Kind
-from gpu_fabric.publish import RefusedError, Terms, partitions
-from gpu_fabric.publish.devices import Device
-from gpu_fabric.publish.offer import Holdings, Offer
-from gpu_fabric.publish.record import Grant
-from tests.publish.rig import H100_MODULES
+from gpu_fabric.publish.claims import packing
+from gpu_fabric.publish.claims.devices import Device
+from gpu_fabric.publish.claims.record import Grant, Owner
+from gpu_fabric.publish.device_plugin.offer import Offer, Pause, ResourceNames, Usage
+from gpu_fabric.publish.errors import RefusedError
 
+H100_MODULES = [range(1, 9), range(1, 5), range(5, 9), (1, 3), (2, 4), (5, 7), (6, 8), *((n,) for n in range(1, 9))]
 SIZES = (1, 2, 4, 8)
 GPUS = "12345678"
 TABLE = {number: frozenset(map(str, modules)) for number, modules in enumerate(H100_MODULES)}
 OFFER = Offer(
-    Terms(partitions={size: f"x{size}" for size in SIZES}, counter="slots"),
+    ResourceNames(partitions={size: f"x{size}" for size in SIZES}, counter="slots"),
     {gpu: Device(gpu, Kind.GPU, frozenset(gpu), (), ()) for gpu in GPUS},
     TABLE,
 )
 
 
 def singles(gpus):
-    return Holdings([Grant("x1", (gpu,)) for gpu in gpus])
+    return Usage([Grant(Owner("x1", gpu), (gpu,)) for gpu in gpus])
 
 
-def available(holdings, size):
-    return [gpu for gpu, ok in OFFER.health(f"x{size}", holdings).items() if ok and gpu not in holdings.taken]
+def available(usage, size):
+    return [gpu for gpu, ok in OFFER.health(f"x{size}", usage).items() if ok and gpu not in usage.taken]
 
 
-def grant(holdings, size):
-    chosen = OFFER.choose(f"x{size}", available(holdings, size), (), size, holdings)
-    OFFER.check(f"x{size}", chosen, holdings)
-    return Holdings([*holdings.grants, Grant(f"x{size}", tuple(chosen))])
+def grant(usage, size):
+    chosen = OFFER.choose(f"x{size}", available(usage, size), (), size, usage)
+    OFFER.check(f"x{size}", chosen, usage)
+    return Usage([*usage.grants, Grant(Owner(f"x{size}", chosen[0]), tuple(chosen))])
 
 
 def every_state():
@@ -42,14 +43,14 @@ def every_state():
 def test_every_burst_that_the_scheduler_can_send_fits_in_any_order():
     seen = set()
 
-    def send(holdings, slots, limits):
-        if (key := (holdings.taken, slots, tuple(limits.values()))) in seen:
+    def send(usage, slots, limits):
+        if (key := (usage.taken, slots, tuple(limits.values()))) in seen:
             return
         seen.add(key)
-        assert OFFER.slots(holdings) - len(holdings.taken) >= min(slots, sum(limits.values()))
+        assert OFFER.slots(usage) - len(usage.taken) >= min(slots, sum(limits.values()))
         for size in SIZES:
             if size <= min(slots, limits[size]):
-                send(grant(holdings, size), slots - size, limits | {size: limits[size] - size})
+                send(grant(usage, size), slots - size, limits | {size: limits[size] - size})
 
     for state in every_state():
         send(state, OFFER.slots(state) - len(state.taken), {size: len(available(state, size)) for size in SIZES})
@@ -64,8 +65,8 @@ def test_the_counter_holds_back_a_slot_only_where_a_4_and_a_2_would_not_both_fit
 
 
 def test_the_counter_never_falls_below_what_pods_hold():
-    closed = Offer(OFFER.terms, closed="it is being drained")
-    assert all(closed.slots(state) == len(state.taken) for state in every_state())
+    paused = Offer(OFFER.names, pause=Pause("it is being drained"))
+    assert all(paused.slots(state) == len(state.taken) for state in every_state())
 
 
 @pytest.mark.parametrize(
@@ -78,21 +79,21 @@ def test_a_request_spares_the_large_partitions(taken, size, expected):
 def test_every_layout_that_adds_up_to_a_board_fits():
     layouts = [c for n in range(1, 9) for c in itertools.combinations_with_replacement(SIZES, n) if sum(c) <= 8]
     for layout in layouts:
-        chosen = partitions.fixed_layout(layout, TABLE)
+        chosen = packing.fixed_layout(layout, TABLE)
         assert sorted(map(len, chosen.values())) == list(layout)
         assert len(frozenset().union(*chosen.values())) == sum(layout)
 
 
 def test_a_full_layout_stays_the_same_whatever_part_of_it_is_held():
-    chosen = partitions.fixed_layout([4, 2, 1, 1], TABLE)
+    chosen = packing.fixed_layout([4, 2, 1, 1], TABLE)
     for count in range(5):
         for held in itertools.combinations(chosen, count):
-            assert partitions.fixed_layout([4, 2, 1, 1], TABLE, held) == chosen
+            assert packing.fixed_layout([4, 2, 1, 1], TABLE, held) == chosen
 
 
 def test_a_set_that_is_no_partition_is_refused_though_the_kubelet_chose_it():
     with pytest.raises(RefusedError, match="chose 1, 2, which is no NVLink partition"):
-        OFFER.check("x2", ["1", "2"], Holdings())
+        OFFER.check("x2", ["1", "2"], Usage())
 
 
 def test_gpus_taken_at_another_size_are_refused_though_the_kubelet_chose_them():

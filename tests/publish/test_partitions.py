@@ -1,12 +1,13 @@
 """Shared mode, through the gRPC APIs."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gpu_fabric.lab.device_manager import AdmissionError, PreStartError
-from gpu_fabric.publish import activation, grants
-from tests.publish.rig import BASE, SHARED, pod, pool, until
+from tests.agent.rig import BASE, eventually, pod
+from tests.publish.rig import SHARED, pool
 
 X1, X2, X4, X8, SLOTS = (f"{BASE}-{suffix}" for suffix in ("x1", "x2", "x4", "x8", "slots"))
 slow = pytest.mark.slow
@@ -15,7 +16,7 @@ slow = pytest.mark.slow
 @pytest.fixture
 def board(rig):
     made = rig(**SHARED)
-    assert made.serve().reason == "Published"
+    assert made.publish().reason == "Published"
     return made
 
 
@@ -24,12 +25,13 @@ def test_each_pod_gets_one_active_partition_and_freed_gpus_change_size(board):
     assert board.board.active_sets() == {admission.addresses for admission in got.values()}
     assert board.publishing.held() == set(board.gpus)
     assert got["b"].env == {"PCI_RESOURCE_GPU-FABRIC_IO_HGX-X2": ",".join(board.board.table[5])}
-    assert got["b"].device_paths == ("/dev/vfio/20", "/dev/vfio/21", "/dev/vfio/vfio")
+    groups = sorted(gpu.group for gpu in board.host.layout.gpus if gpu.address in board.board.table[5])
+    assert got["b"].device_paths == (*(f"/dev/vfio/{group}" for group in groups), "/dev/vfio/vfio")
     assert {(g.pod, g.partition) for g in board.publishing.grants()} >= {("tenant/a", 1), ("tenant/b", 5)}
-    until(lambda: board.status["allocatable"] == {X1: "2", X2: "2", X4: "4", X8: "0", SLOTS: "8"})
+    board.until(lambda: board.status["allocatable"] == {X1: "2", X2: "2", X4: "4", X8: "0", SLOTS: "8"})
 
     board.end("a")
-    until(lambda: got["a"].addresses not in board.board.active_sets())
+    board.until(lambda: got["a"].addresses not in board.board.active_sets())
     assert set(board.run_partition("e", 2).addresses) < set(got["a"].addresses)
 
 
@@ -50,7 +52,7 @@ def test_a_partition_is_reset_between_tenants_though_no_release_was_seen(board):
 
 @slow
 def test_a_partition_that_was_left_active_is_reset_for_its_first_tenant(board):
-    board.board.active = {0}
+    board.activate_by_hand(0)
     board.run_partition("a", 8)
     assert board.board.log == [("deactivate", 0), ("activate", 0)]
 
@@ -72,7 +74,7 @@ def test_an_init_container_passes_its_partition_on(board):
 
 def test_a_fixed_layout_lists_each_gpu_under_one_size_and_has_no_counter(rig):
     fixed = rig(**SHARED, devicePlugin={"partitions": [4, 2, 1, 1]})
-    assert fixed.serve().done
+    assert fixed.publish().done
     assert fixed.kubelet.capacity() == {X4: 4, X2: 2, X1: 2}
     for name, size in {"a": 1, "b": 1, "c": 2, "d": 4}.items():
         fixed.run_partition(name, size)
@@ -82,13 +84,15 @@ def test_a_fixed_layout_lists_each_gpu_under_one_size_and_has_no_counter(rig):
 @slow
 def test_a_layout_that_the_board_cannot_hold_fails_and_one_with_a_gpu_out_warns(rig):
     fixed = rig(**SHARED, devicePlugin={"partitions": [4, 4]})
-    short = fixed.serve(without=fixed.gpus[:1])
+    fixed.publish()
+    fixed.break_gpu(fixed.gpus[0])
+    short = fixed.publish()
     assert short.done
     assert "only [4] is offered" in short.warnings[0]
 
-    del fixed.board.table[2]
+    fixed.board.unlisted.add(2)
     fixed.restart_agent()
-    outcome = fixed.serve()
+    outcome = fixed.publish()
     assert (outcome.state, outcome.reason) == ("failed", "LayoutDoesNotFit")
     assert "has room for [4]" in outcome.message
 
@@ -96,59 +100,65 @@ def test_a_layout_that_the_board_cannot_hold_fails_and_one_with_a_gpu_out_warns(
 @slow
 def test_partitions_that_would_split_an_iommu_group_are_not_offered(rig):
     shared_groups = rig("hgx-h100-shared-groups", **SHARED)
-    outcome = shared_groups.serve()
+    outcome = shared_groups.publish()
     assert shared_groups.kubelet.allocatable() == {X1: 4, X2: 8, X4: 8, X8: 8}
     assert "Partitions 7, 9, 11, 13 are not offered" in outcome.warnings[0]
 
 
 @slow
 def test_an_unusable_gpu_takes_its_partitions_with_it_and_brings_them_back(board):
-    board.serve(without=board.gpus[:1])
+    board.break_gpu(board.gpus[0])
+    board.publish()
     assert board.kubelet.allocatable() == {X1: 7, X2: 6, X4: 4, X8: 0}
     assert board.status["capacity"][SLOTS] == "7"
-    board.serve()
+    board.host.clear_faults()
+    board.clock.skip(60)  # past the binder's back-off
+    board.publish()
     assert board.kubelet.allocatable() == dict.fromkeys((X1, X2, X4, X8), 8)
 
 
 def test_an_idle_pass_asks_fabric_manager_nothing_and_writes_nothing(board):
-    before = board.board.questions, len(board.patches), (board.state_dir / "grants.json").stat().st_mtime_ns
+    def activity():
+        return len(board.board.requests), len(board.patches), (board.state_dir / "grants.json").stat().st_mtime_ns
+
+    before = activity()
     for _ in range(3):
-        assert board.serve_once().done
-    assert (board.board.questions, len(board.patches), (board.state_dir / "grants.json").stat().st_mtime_ns) == before
+        assert board.step("Published").done
+    assert activity() == before
     assert len(board.patches) == 1
 
 
 @slow
 def test_with_fabric_manager_down_no_container_starts_and_nothing_is_offered(board):
     board.admit("a", {X2: 2})
-    board.board.down = True
-    with pytest.raises(PreStartError, match=r"cannot activate .* not running"):
+    board.nvidia.stall_fabric_manager()
+    with pytest.raises(PreStartError, match=r"cannot activate .* still starting"):
         board.kubelet.pre_start(pod("a"))
-    assert board.serve().reason == "WaitingForPartitions"
+    assert board.publish().reason == "WaitingForPartitions"
     assert not any(board.kubelet.allocatable().values())
     assert board.status["capacity"][SLOTS] == "2"
 
-    board.board.down = False
-    board.serve()
+    board.nvidia.stall_fabric_manager(False)
+    board.publish()
     board.kubelet.pre_start(pod("a"))
     assert board.board.active == {3}
-    assert not board.serve().warnings
+    assert not board.publish().warnings
 
 
 @slow
-def test_a_release_that_fails_is_tried_again(board, monkeypatch):
-    monkeypatch.setattr(activation, "_RETRY_SECONDS", 0.02)
+def test_a_release_that_fails_is_tried_again(board):
     board.run_partition("a", 2)
-    board.board.down = True
+    board.publish()
+    board.nvidia.stall_fabric_manager()
     board.end("a")
-    until(lambda: any("cannot deactivate" in warning for warning in board.serve().warnings))
-    board.board.down = False
-    until(lambda: not board.board.active)
+    board.until(lambda: any("cannot deactivate" in warning for warning in board.publish().warnings))
+    board.nvidia.stall_fabric_manager(False)
+    board.until(lambda: not board.board.active)
 
 
 @slow
 def test_a_partition_activated_by_hand_gives_way_only_if_nobody_uses_it(board):
-    board.board.active = {1}
+    board.activate_by_hand(1)
     with board.host.hold(board.board.table[4], "qemu-by-hand"):
         board.admit("a", {X2: 2})
         with pytest.raises(PreStartError, match="overlaps partition 1, which is active and in use"):
@@ -161,17 +171,17 @@ def test_a_partition_activated_by_hand_gives_way_only_if_nobody_uses_it(board):
 def test_the_step_is_not_done_until_the_counter_is_on_the_node(rig):
     unlucky = rig(**SHARED)
     unlucky.patch_error = RuntimeError("forbidden")
-    outcome = unlucky.serve()
+    outcome = unlucky.publish()
     assert (outcome.state, outcome.reason) == ("working", "CounterNotPublished")
     unlucky.patch_error = None
-    assert unlucky.serve().done
+    assert unlucky.publish().done
     assert unlucky.status["capacity"][SLOTS] == "8"
 
 
 @slow
 def test_kata_has_its_partition_before_the_sandbox_and_keeps_it_at_the_start(rig):
     kata = rig(**SHARED, workload="kata")
-    kata.serve()
+    kata.publish()
     admission = kata.admit("a", {X2: 2})
     assert kata.board.active_sets() == {admission.addresses}
     with kata.host.hold(admission.addresses):
@@ -180,12 +190,18 @@ def test_kata_has_its_partition_before_the_sandbox_and_keeps_it_at_the_start(rig
 
 
 @slow
-def test_a_hung_fabric_manager_neither_blocks_admission_nor_loses_the_grant(rig, monkeypatch):
-    monkeypatch.setattr(grants, "_KATA_ACTIVATION_SECONDS", 0.6)  # longer than an unlisted grant lasts
+def test_a_hung_fabric_manager_neither_blocks_admission_nor_loses_the_grant(rig):
     kata = rig(**SHARED, workload="kata")
-    kata.serve()
+    kata.publish()
     kata.board.gate.clear()
-    admission = kata.admit("a", {X2: 2})
+    with ThreadPoolExecutor(1) as thread:
+        admitting = thread.submit(kata.admit, "a", {X2: 2})
+        eventually(kata.publishing.held)
+        for _ in range(3):  # longer than a grant lasts that the kubelet does not list
+            kata.clock.skip(3)
+            kata.workloads()
+        kata.until(admitting.done)
+    admission = admitting.result()
     assert kata.publishing.grants()[0].addresses == admission.addresses
     threading.Timer(0.05, kata.board.gate.set).start()
     kata.kubelet.pre_start(pod("a"))
@@ -196,7 +212,7 @@ def test_a_hung_fabric_manager_neither_blocks_admission_nor_loses_the_grant(rig,
 def test_a_renamed_pool_keeps_serving_the_old_name_to_the_pod_that_has_it(board):
     old = board.run_partition("a", 4)
     board.pool = pool(**SHARED, name="new")
-    assert board.serve().done
+    assert board.publish().done
     assert board.kubelet.allocatable()["gpu-fabric.io/new-x4"] == 4
     assert all(key.startswith("gpu-fabric.io/new-") for key in board.status["capacity"])
     board.kubelet.pre_start(pod("a"))

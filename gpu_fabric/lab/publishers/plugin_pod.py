@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.lab.publishers.slices import gpu_uuid
-from gpu_fabric.publish import Edits, Endpoint
+from gpu_fabric.publish.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
+from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
 from gpu_fabric.spec.resources import NVIDIA_GPU
 
 
@@ -19,9 +20,9 @@ class _AnyGpus:
     def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
         return list(dict.fromkeys([*required, *available]))[:size]
 
-    def allocate(self, resource: str, ids: Sequence[str]) -> Edits:
+    def allocate(self, resource: str, ids: Sequence[str]) -> ContainerAllocateResponse:
         nodes = [f"/dev/nvidia{self._minors[gpu]}" for gpu in ids]
-        return Edits(env={"NVIDIA_VISIBLE_DEVICES": ",".join(ids)}, nodes=nodes)
+        return allocate_response(envs={"NVIDIA_VISIBLE_DEVICES": ",".join(ids)}, nodes=nodes)
 
     def pre_start(self, resource: str, ids: Sequence[str]) -> None:
         """The real plugin has no such step."""
@@ -39,12 +40,12 @@ def main() -> None:
         for minor, gpu in enumerate(host.layout.gpus)
         if drivers[gpu.address] == "nvidia"
     }
-    endpoint = Endpoint(host.root, NVIDIA_GPU, _AnyGpus(minors), socket_name="nvidia-gpu.sock")
-    endpoint.offer(dict.fromkeys(minors, True))
-    endpoint.maintain()
+    server = PluginServer(host.root, "nvidia-gpu.sock", NVIDIA_GPU, _AnyGpus(minors), host.clock)
+    server.offer(dict.fromkeys(minors, True))
+    server.maintain()
     while not stopped.wait(1):
-        endpoint.maintain()
-    endpoint.stop()
+        server.maintain()
+    server.stop()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""GPUs and NVSwitches as the kubelet knows them, each with everything that must be handed over along with it."""
+"""GPUs and NVSwitches on vfio, each with everything that must be handed over along with it."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpu_fabric.host import Host
@@ -9,21 +8,12 @@ from gpu_fabric.pci import Function, Holder, Inventory, Kind, UsableGroup, holde
 from gpu_fabric.pci.holders import open_in_vm
 
 _CONTAINER_NODE = "/dev/vfio/vfio"
-_DEVICE_ID = re.compile(r"pci-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2}\.[0-7])")
-
-
-def device_id(address: str) -> str:
-    """Kata looks a device's ID up as a CDI name, which may hold no colon."""
-    return f"pci-{address.replace(':', '-')}"
-
-
-def address_of(identifier: str) -> str | None:
-    match = _DEVICE_ID.fullmatch(identifier)
-    return ":".join(match.groups()) if match else None
 
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU or NVSwitch that a VM could open. `audio` are the functions of its card, and `nodes` the device paths."""
+
     address: str
     kind: Kind
     bundle: frozenset[str]
@@ -33,7 +23,7 @@ class Device:
 
 
 def devices_of(host: Host, groups: Sequence[UsableGroup], *, by_cdev: bool) -> dict[str, Device]:
-    """`by_cdev` takes iommufd's device nodes where the kernel has them all."""
+    """The devices of these groups, by address. `by_cdev` takes iommufd's device nodes where the kernel has them all."""
     by_cdev = by_cdev and host.exists("dev/iommu")
     devices = {}
     for joined in _joined_by_cards(groups):
@@ -46,6 +36,10 @@ def devices_of(host: Host, groups: Sequence[UsableGroup], *, by_cdev: bool) -> d
         for primary in primaries:
             devices[primary.address] = Device(primary.address, primary.kind, bundle, _audio(primary, functions), nodes)
     return dict(sorted(devices.items()))
+
+
+def nodes_of(devices: Mapping[str, Device], addresses: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({node for address in addresses for node in devices[address].nodes}))
 
 
 def _audio(gpu: Function, functions: Iterable[Function]) -> tuple[str, ...]:
@@ -66,17 +60,20 @@ def _joined_by_cards(groups: Sequence[UsableGroup]) -> list[list[UsableGroup]]:
 
 
 class VfioUsers:
-    """Who has devices open through vfio. `inventory` is the latest one, and is read here if there is none."""
+    """Finds the processes that have devices open through vfio. It scans the host if it has been given no inventory."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self.inventory: Inventory | None = None
+        self._inventory: Inventory | None = None
+
+    def update(self, inventory: Inventory) -> None:
+        self._inventory = inventory
 
     def of(self, addresses: Iterable[str]) -> list[Holder]:
-        inventory = self.inventory = self.inventory or scan(self._host)
+        inventory = self._inventory = self._inventory or scan(self._host)
         on_vfio = [a for a in addresses if a in inventory.functions and inventory.functions[a].on_vfio]
         return holders(self._host, inventory, on_vfio)
 
-    def glance(self, addresses: Iterable[str]) -> list[Holder]:
-        """`of` for an idle loop: it walks /proc only where sysfs says that a device is open."""
+    def of_open(self, addresses: Iterable[str]) -> list[Holder]:
+        """A cheaper `of`, for the idle loop: it walks /proc only where sysfs says that a device is open."""
         return self.of([address for address in addresses if open_in_vm(self._host, address)])

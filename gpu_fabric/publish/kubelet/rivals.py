@@ -11,17 +11,17 @@ from typing import Literal
 
 from gpu_fabric.host import Host
 from gpu_fabric.pci.inventory import DEVICES, read_function
-from gpu_fabric.publish import wire
-from gpu_fabric.publish.devices import address_of
-from gpu_fabric.publish.endpoint import OWN_SOCKET_PREFIX
-from gpu_fabric.publish.pod_resources import PodDevices
+from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.plan.publishers import RunBy
+from gpu_fabric.publish.kubelet import sockets
+from gpu_fabric.publish.kubelet.device_ids import address_of
+from gpu_fabric.publish.kubelet.pod_resources import PodDevices
 
-PublisherKind = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
+Kind = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
 
 _DRA_DRIVER = "gpu.nvidia.com"
-_REGISTRY = "var/lib/kubelet/plugins_registry"
 _BOTTLEROCKET_MARKER = "etc/nvidia-dra-driver-gpu/enabled"
-_NAMES: dict[PublisherKind, str] = {
+_NAMES: dict[Kind, str] = {
     "nvidia-device-plugin": "NVIDIA's device plugin",
     "dra": "NVIDIA's DRA driver",
     "host-dra": "Bottlerocket's own DRA driver",
@@ -31,10 +31,10 @@ _NAMES: dict[PublisherKind, str] = {
 _CHIP = r"(?:G[A-Z]|TU|AD)\d{2,3}"
 _CONTAINER_RESOURCE = re.compile(r"nvidia\.com/(?:gpu|mig-).*")
 _VFIO_RESOURCE = re.compile(rf"nvidia\.com/(?:pgpu|nvswitch|{_CHIP}.*)")
-_SOCKETS: tuple[tuple[PublisherKind, str, re.Pattern[str]], ...] = (
-    ("nvidia-device-plugin", wire.PLUGIN_FOLDER, re.compile(r"nvidia(?:\.sock|-gpu|-mig|GPU)")),
-    ("vfio-plugin", wire.PLUGIN_FOLDER, re.compile(rf".*-(?:pgpu|nvswitch|{_CHIP}\w*)\.sock")),
-    ("dra", _REGISTRY, re.compile(re.escape(_DRA_DRIVER))),
+_SOCKETS: tuple[tuple[Kind, str, re.Pattern[str]], ...] = (
+    ("nvidia-device-plugin", sockets.PLUGIN_FOLDER, re.compile(r"nvidia(?:\.sock|-gpu|-mig|GPU)")),
+    ("vfio-plugin", sockets.PLUGIN_FOLDER, re.compile(rf".*-(?:pgpu|nvswitch|{_CHIP}\w*)\.sock")),
+    ("dra", sockets.REGISTRY_FOLDER, re.compile(re.escape(_DRA_DRIVER))),
     ("dra", f"var/lib/kubelet/plugins/{_DRA_DRIVER}", re.compile(r".*\.sock")),
 )
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -42,41 +42,56 @@ _GPU_UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 
 
 @dataclass(frozen=True)
-class Publisher:
-    kind: PublisherKind
+class OtherPublisher:
+    """A publisher of NVIDIA GPUs that is not the agent, and how it was noticed."""
+
+    kind: Kind
     evidence: str
 
     def __str__(self) -> str:
         return f"{_NAMES[self.kind]} ({self.evidence})"
 
 
-def publishers(host: Host, allocatable: Mapping[str, frozenset[str]]) -> list[Publisher]:
-    """One of each kind that is running, given the kubelet's healthy devices. Ours is not among them."""
-    found: dict[PublisherKind, Publisher] = {}
+def scan(host: Host, allocatable: Mapping[str, frozenset[str]]) -> list[OtherPublisher]:
+    """The other publishers that are running, one of each kind. `allocatable` are the kubelet's healthy devices."""
+    found: dict[Kind, OtherPublisher] = {}
     for publisher in _sightings(host, allocatable):
         found.setdefault(publisher.kind, publisher)
     return list(found.values())
 
 
+def is_rival(other: OtherPublisher, group: GpuGroup) -> bool:
+    if group.publisher.run_by is RunBy.USER:
+        # People turn ours off to run their own. That clashes only if theirs needs the GPUs on NVIDIA's driver.
+        return group.binder == "agent" and other.kind != "vfio-plugin"
+    return other.kind not in group.publisher.seen_as
+
+
+def how_to_stop(rivals: Collection[OtherPublisher]) -> str:
+    if any(rival.kind == "host-dra" for rival in rivals):
+        return "On Bottlerocket, boot the node with the settings from `gpu-fabric node-image`."
+    return "Stop it on this node."
+
+
 def stamp(host: Host) -> object:
-    """Changes when a publisher may have come or gone, and costs next to nothing."""
-    return [wire.identity(host.path(folder)) for folder in (wire.PLUGIN_FOLDER, _REGISTRY)]
+    """A value that changes when a publisher may have come or gone. It is much cheaper than `scan`."""
+    return [sockets.identity(host.path(folder)) for folder in (sockets.PLUGIN_FOLDER, sockets.REGISTRY_FOLDER)]
 
 
-def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterator[Publisher]:
+def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterator[OtherPublisher]:
     if host.read(_BOTTLEROCKET_MARKER):
-        yield Publisher("host-dra", f"/{_BOTTLEROCKET_MARKER} turns it on")
+        yield OtherPublisher("host-dra", f"/{_BOTTLEROCKET_MARKER} turns it on")
     for resource, ids in sorted(allocatable.items()):
         if kind := _publisher_of(host, resource, ids):
-            yield Publisher(kind, f"it offers {resource}")
+            yield OtherPublisher(kind, f"it offers {resource}")
     for kind, folder, pattern in _SOCKETS:
         for name in host.names(folder):
-            if pattern.match(name) and not name.startswith(OWN_SOCKET_PREFIX) and _listens(host.path(folder) / name):
-                yield Publisher(kind, f"it listens on /{folder}/{name}")
+            if pattern.match(name) and not name.startswith(sockets.OWN_PREFIX) and _listens(host.path(folder) / name):
+                yield OtherPublisher(kind, f"it listens on /{folder}/{name}")
 
 
 def _listens(path: Path) -> bool:
-    """Only connects. A call could take a health update that was meant for the kubelet."""
+    """Whether a socket takes connections. No call is made, which could take a health update from the kubelet."""
     with socket.socket(socket.AF_UNIX) as probe, contextlib.ExitStack() as opened:
         probe.setblocking(False)
         try:
@@ -91,7 +106,7 @@ def _listens(path: Path) -> bool:
     return True
 
 
-def _publisher_of(host: Host, resource: str, ids: Collection[str]) -> PublisherKind | None:
+def _publisher_of(host: Host, resource: str, ids: Collection[str]) -> Kind | None:
     if not ids or any(map(address_of, ids)):
         return None
     if any(identifier.startswith(("GPU-", "MIG-")) for identifier in ids) and resource.startswith("nvidia.com/"):

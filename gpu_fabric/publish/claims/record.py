@@ -1,0 +1,160 @@
+"""The grant record: what has been granted and activated, kept on the node so that a restart forgets none of it."""
+
+import logging
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from gpu_fabric import store
+from gpu_fabric.host import Host
+from gpu_fabric.publish.errors import RecordError
+
+_log = logging.getLogger(__name__)
+
+_FILE_NAME = "grants.json"
+
+
+class Owner(NamedTuple):
+    """Whom a grant is for: the name that the devices were requested under, and which request it was.
+
+    Format version 1 stores no `id`, so a grant gets a new one when the agent restarts.
+    """
+
+    resource: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Grant:
+    """One owner's GPUs, or its NVSwitches."""
+
+    owner: Owner
+    addresses: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
+    """The device paths that the owner was given, and will use at every container start. Empty if unknown."""
+    is_partition: bool = False
+    pod: str | None = None
+    """namespace/name, once it is known."""
+    activated: bool = False
+    """The partition was set up for this grant, so it must not be reset again."""
+    predecessors: tuple[int, ...] = ()
+    """Processes that still had the devices open when they were granted."""
+
+    @property
+    def resource(self) -> str:
+        return self.owner.resource
+
+
+@dataclass(frozen=True)
+class GrantRecord:
+    """The content of the file."""
+
+    boot_id: str = ""
+    grants: tuple[Grant, ...] = ()
+    released: frozenset[tuple[str, ...]] = frozenset()
+    """The GPUs of each partition that has no owner any more, and may still be active."""
+    node_keys: frozenset[str] = frozenset()
+    """Resources that may be in the Node's status because of us."""
+
+
+def _parse_grant(index: int, data: store.Document) -> Grant:
+    return Grant(
+        Owner(str(data["resource"]), f"stored-{index}"),
+        tuple(map(str, data["addresses"])),
+        tuple(map(str, data["nodes"])),
+        bool(data["is_partition"]),
+        None if data["pod"] is None else str(data["pod"]),
+        bool(data["activated"]),
+        tuple(map(int, data["predecessors"])),
+    )
+
+
+def _parse(data: store.Document) -> GrantRecord:
+    return GrantRecord(
+        str(data["boot_id"]),
+        tuple(_parse_grant(index, grant) for index, grant in enumerate(data["grants"])),
+        frozenset(tuple(map(str, addresses)) for addresses in data["leftovers"]),
+        frozenset(map(str, data["node_keys"])),
+    )
+
+
+def _serialize(record: GrantRecord) -> store.Document:
+    keys = ("resource", "addresses", "nodes", "is_partition", "pod", "activated", "predecessors")
+    return {
+        "boot_id": record.boot_id,
+        "grants": [{key: getattr(grant, key) for key in keys} for grant in record.grants],
+        "leftovers": sorted(record.released),
+        "node_keys": sorted(record.node_keys),
+    }
+
+
+FORMAT = store.Format(_parse, _serialize, indent=2)
+
+
+class GrantFile:
+    """The current record and its file, empty until `load` succeeds. Hold `lock` to read and change in one step."""
+
+    def __init__(self, host: Host, state_dir: Path) -> None:
+        self.lock = threading.RLock()
+        self._host, self._path = host, state_dir / _FILE_NAME
+        self._record = GrantRecord()
+        self._saved: GrantRecord | None = None
+        self._restored = False
+
+    @property
+    def record(self) -> GrantRecord:
+        return self._record
+
+    @property
+    def restored(self) -> bool:
+        """Whether `load` found a record. If not, pods may hold GPUs that it does not show."""
+        return self._restored
+
+    def load(self) -> None:
+        """Read the file, only once. A damaged one counts as missing. Raises RecordError or HostError."""
+        with self.lock:
+            if self._saved is not None:
+                return
+            boot_id, stored = self._host.boot_id(), self._read()
+            self._restored = stored is not None
+            self._record = self._saved = stored or GrantRecord(boot_id)
+            if self._record.boot_id != boot_id:
+                # Grants outlive a reboot, as they do in the kubelet's checkpoint. Partitions and processes do not.
+                grants = tuple(replace(grant, activated=False, predecessors=()) for grant in self._record.grants)
+                self._record = GrantRecord(boot_id, grants, node_keys=self._record.node_keys)
+
+    def commit(self, record: GrantRecord) -> None:
+        """Save a record and make it the current one. Raises RecordError, and then changes nothing."""
+        with self.lock:
+            if self._saved is None:
+                raise RecordError(f"{self._path} has not been read yet")
+            if record != self._saved:
+                try:
+                    FORMAT.save(self._path, record)
+                except store.StoreError as error:
+                    raise RecordError(str(error)) from error
+            self._record = self._saved = record
+
+    def update(self, record: GrantRecord) -> None:
+        """Make a record the current one even if it cannot be saved. For changes that a restart would find again."""
+        with self.lock:
+            self._record = record
+            self.flush()
+
+    def flush(self) -> None:
+        """Try to save what `update` could not."""
+        with self.lock:
+            try:
+                self.commit(self._record)
+            except RecordError as error:
+                _log.debug("%s", error)
+
+    def _read(self) -> GrantRecord | None:
+        try:
+            return FORMAT.load(self._path)
+        except store.CorruptError:
+            _log.warning("%s is damaged; rebuilding it from the kubelet's list of pods", self._path)
+            return None
+        except store.StoreError as error:
+            raise RecordError(str(error)) from error

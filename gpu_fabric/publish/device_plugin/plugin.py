@@ -1,0 +1,237 @@
+"""Our device plugin as a `NodePublisher`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpu_fabric.api.reasons import Reason
+from gpu_fabric.fabric import FabricError
+from gpu_fabric.outcome import Outcome
+from gpu_fabric.pci import Kind
+from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.publish.claims import cdi
+from gpu_fabric.publish.claims.devices import Device, devices_of
+from gpu_fabric.publish.claims.ledger import holder_of
+from gpu_fabric.publish.claims.offerable import OfferablePartitions, offerable_partitions
+from gpu_fabric.publish.device_plugin import kata
+from gpu_fabric.publish.device_plugin.allocator import Allocator
+from gpu_fabric.publish.device_plugin.offer import Offer, Pause, ResourceNames
+from gpu_fabric.publish.device_plugin.servers import Servers
+from gpu_fabric.publish.device_plugin.status_patcher import StatusPatcher
+from gpu_fabric.publish.device_plugin.tracker import PodTracker
+from gpu_fabric.publish.device_plugin.watcher import Watcher
+from gpu_fabric.publish.errors import KubeletError, NodeStatusError, PartitionError
+from gpu_fabric.publish.kubelet.pod_resources import PodList
+from gpu_fabric.publish.publisher import Services, Usable
+from gpu_fabric.publish.worker import Worker
+
+# A drain pauses the plugin, and so does any earlier step that is not done.
+_PAUSED = Pause("its agent has paused, for the reason that its GpuNode gives")
+
+_Error = TypeVar("_Error", bound=Exception)
+
+
+@dataclass(frozen=True)
+class PluginSettings:
+    """What a pool asks of the plugin. With a `layout`, only partitions of those sizes are offered."""
+
+    names: ResourceNames
+    layout: tuple[int, ...] | None
+    kata: bool
+
+
+class DevicePlugin:
+    """Our device plugin. Call it from one thread; it serves the kubelet on threads of its own. `build` makes one."""
+
+    def __init__(
+        self,
+        services: Services,
+        tracker: PodTracker,
+        allocator: Allocator,
+        servers: Servers,
+        patcher: StatusPatcher,
+        watcher: Worker,
+    ) -> None:
+        self._services, self._tracker, self._allocator = services, tracker, allocator
+        self._servers, self._patcher, self._watcher = servers, patcher, watcher
+
+    def serve(self, group: GpuGroup, usable: Usable, *, accepting: bool) -> Outcome:
+        given = group.resources
+        names = ResourceNames(given.gpus, given.nvswitches, given.audio, given.partitions, given.counter)
+        settings = PluginSettings(names, group.layout, kata=group.workload == "kata")
+        return self.publish(settings, usable, None if accepting else _PAUSED)
+
+    def publish(self, settings: PluginSettings, usable: Usable, pause: Pause | None) -> Outcome:
+        """Offer the usable devices, and read them back from the kubelet."""
+        services, names = self._services, settings.names
+        if pause:
+            self._allocator.pause(pause)
+        devices = devices_of(services.host, usable.groups, by_cdev=settings.kata)
+        services.users.update(usable.inventory)
+        services.partitions.use_board(usable.board)
+        services.claims.use_devices(devices, partitioned=set(names.partitions.values()))
+        self._tracker.look_for(names)
+        kubelet_error = _caught(KubeletError, self._tracker.poll)
+        if kubelet_error and not (services.file.restored or self._tracker.has_looked):
+            return _waiting_for_kubelet(kubelet_error)  # nobody knows yet what pods hold
+
+        fabric_error = None
+        try:
+            offerable = self._offerable(settings, devices)
+        except FabricError as error:
+            offerable, fabric_error = OfferablePartitions(), error
+        # Granted devices are left to the tracker, which frees them sooner than the next pass would.
+        granted = frozenset[str]().union(*services.claims.held().values())
+        outsiders = services.users.of_open(a for a, device in devices.items() if device.bundle.isdisjoint(granted))
+        offer = Offer(names, devices, offerable.table, pause, settings.kata)
+        self._allocator.set_offer(offer, frozenset(holder.address for holder in outsiders))
+        try:
+            cdi.write(services.host.root, kata.cdi_specs(*self._allocator.state()))
+        except OSError as error:
+            self.pause(Pause("its CDI files cannot be written"))
+            message = f"Cannot write to /{cdi.FOLDER} ({error.strerror}). Kata needs the files there; make it writable."
+            return Reason.CDI_NOT_WRITABLE.outcome(message)
+        if kubelet_error := _caught(KubeletError, self._register) or kubelet_error:
+            return _waiting_for_kubelet(kubelet_error)
+
+        keys = frozenset(filter(None, (*names.served, names.counter)))
+        removal_error = _caught(NodeStatusError, lambda: self._patcher.remove_keys(keep=keys))
+        patch_error = _caught(NodeStatusError, self._patcher.write)
+        warnings = (
+            *offerable.warnings,
+            *_passthrough_warnings(offer),
+            *(f"{holder.address} is not offered, because {holder} has it open." for holder in outsiders),
+            *(f"The agent {each}." for each in (services.partitions.error, removal_error, patch_error) if each),
+        )
+        if pause:
+            return Reason.NOT_GRANTING.outcome(f"Nothing new is granted: {pause.why}.", warnings)
+        if fabric_error:
+            message = f"No partition is offered until Fabric Manager lists them: {fabric_error}"
+            return Reason.WAITING_FOR_PARTITIONS.outcome(message, warnings)
+        if settings.layout and offerable.room_for is not None:
+            message = f"devicePlugin.partitions is {list(settings.layout)}, and this board has room for"
+            message = f"{message} {offerable.room_for}. Choose a smaller layout."
+            return Reason.LAYOUT_DOES_NOT_FIT.outcome(message, warnings)
+        if not any(map(offer.members, names.exclusive)):
+            what = "No partition has all its GPUs" if names.partitions else "No GPU is"
+            return Reason.NOTHING_TO_OFFER.outcome(f"{what} ready on vfio. See the other conditions.", warnings)
+        if patch_error and names.counter:
+            return Reason.COUNTER_NOT_PUBLISHED.outcome(f"No pod can be scheduled: the agent {patch_error}.")
+        return Reason.PUBLISHED.outcome(f"The kubelet has {', '.join(sorted(self._servers.resources))}.", warnings)
+
+    def pause(self, pause: Pause) -> None:
+        """Grant nothing new until the next `serve`."""
+        self._allocator.pause(pause)
+        self._servers.refresh()
+        self._patcher.write_soon()
+
+    def withdraw(self) -> Outcome:
+        claims = self._services.claims
+        if self._servers.resources or claims.grants():
+            self.pause(Pause("its GPUs are being withdrawn"))
+        if claims.grants() and (kubelet_error := _caught(KubeletError, self._tracker.poll)):
+            return _waiting_for_kubelet(kubelet_error)
+        if holders := sorted(set(map(holder_of, claims.grants()))):
+            self._watcher.run_soon()
+            return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end.")
+
+        self._servers.retire(self._servers.resources)
+        self._allocator.set_offer(Offer(pause=Pause("its GPUs have been withdrawn")))
+        self._tracker.look_for(ResourceNames())
+        try:
+            cdi.write(self._services.host.root, ())
+        except OSError as error:
+            return Reason.CDI_NOT_WRITABLE.outcome(f"Cannot remove our files from /{cdi.FOLDER}: {error.strerror}.")
+        try:
+            self._patcher.remove_keys()
+            given_up = self._services.partitions.finish_released()
+        except NodeStatusError as error:
+            return Reason.NODE_STATUS_NOT_CLEARED.outcome(f"The agent {error}.")
+        except PartitionError as error:
+            return Reason.DEACTIVATING_PARTITIONS.outcome(f"The agent {error}.")
+        warnings = tuple(
+            f"The partition of {', '.join(addresses)} may still be active. See `gpu-fabric fabric list` on the node."
+            for addresses in given_up
+        )
+        return Reason.WITHDRAWN.outcome("Our device plugin offers nothing.", warnings)
+
+    def follow(self, pods: PodList) -> None:
+        self._tracker.follow(pods)
+
+    def offered(self) -> dict[str, int]:
+        return {resource: len(ids) for resource, ids in self._servers.healthy().items()}
+
+    def close(self) -> None:
+        self._patcher.close()
+        self._watcher.close()
+        self._servers.stop()
+
+    def _offerable(self, settings: PluginSettings, devices: Mapping[str, Device]) -> OfferablePartitions:
+        partitions, sizes = self._services.partitions, settings.names.partitions.keys()
+        if not sizes or not devices:
+            partitions.forget_table()
+            return OfferablePartitions()
+        table, held = partitions.table(), list(self._services.claims.held().values())
+        return offerable_partitions(table, devices, sizes=sizes, layout=settings.layout, held=held)
+
+    def _register(self) -> None:
+        """Serve the current offer, and see it arrive at the kubelet. Raises KubeletError."""
+        self._servers.arrange()
+        self._servers.maintain()
+        self._watcher.run_soon()
+        self._services.partitions.deactivate_released_soon()
+        self._servers.read_back(self._services.kubelet)
+
+
+def build(services: Services) -> DevicePlugin:
+    """A plugin that has no socket and no thread until it is told to serve."""
+
+    def grants_changed() -> None:
+        servers.refresh()
+        patcher.write_soon()
+        services.wake()
+
+    def stream_changed() -> None:
+        watcher.run_soon()
+        patcher.write_soon()
+        services.wake()
+
+    clock = services.host.clock
+    tracker = PodTracker(services.claims, services.users, services.kubelet, clock, grants_changed)
+    allocator = Allocator(services.claims, tracker, clock, grants_changed)
+    servers = Servers(services.host, allocator, stream_changed)
+    patcher = StatusPatcher(services.file, servers.counts, services.patch_status, clock)
+    watcher = Worker("device plugin", clock, Watcher(services, servers, tracker))
+    return DevicePlugin(services, tracker, allocator, servers, patcher, watcher)
+
+
+def _caught(kind: type[_Error], action: Callable[[], None]) -> _Error | None:
+    """The error of an action whose failure does not end the pass."""
+    try:
+        action()
+    except kind as error:
+        return error
+    return None
+
+
+def _waiting_for_kubelet(error: KubeletError) -> Outcome:
+    cause = str(error)
+    return Reason.WAITING_FOR_KUBELET.outcome(f"{cause[:1].upper()}{cause[1:]}. If this lasts, read its log.")
+
+
+def _passthrough_warnings(offer: Offer) -> list[str]:
+    """Warnings about IOMMU groups and audio functions that would surprise a tenant outside shared mode."""
+    if not (offer.names.gpus and offer.names.nvswitches):
+        return []
+    gpus = [offer.devices[address] for address in offer.members(offer.names.gpus)]
+    switches = {address for address, device in offer.devices.items() if device.kind is Kind.NVSWITCH}
+    found = [
+        f"{', '.join(bundle)} share an IOMMU group, so a VM that asks for one keeps the others from being used."
+        for bundle in sorted({tuple(sorted(gpu.bundle - switches)) for gpu in gpus})
+        if len(bundle) > 1
+    ]
+    if withheld := sorted(switches - set(offer.members(offer.names.nvswitches))):
+        found.append(f"NVSwitches {', '.join(withheld)} are not offered, because they share an IOMMU group with a GPU.")
+    if not offer.kata and len({bool(gpu.audio) for gpu in gpus}) > 1:
+        found.append("Only some cards have an audio function, so a VM that asks for one may get a card without.")
+    return found

@@ -1,0 +1,1 @@
+"""The kubelet's gRPC APIs, and what they show of pods and of other publishers."""
