@@ -35,7 +35,7 @@ class Partitions:
         self._changing = _TimedLock(clock)
         self._table: list[Partition] = []
         self._table_until = 0.0
-        self._give_up_at: dict[tuple[str, ...], float] = {}
+        self._give_up_at: float | None = None
         self._deactivator = Worker("partition release", clock, self._deactivate_until_done)
 
     @property
@@ -67,7 +67,7 @@ class Partitions:
         try:
             with self._changing.held(_QUEUE_SECONDS):
                 number = self._activate(grant.owner, grant.addresses)
-                self._error = None
+                self._error = self._give_up_at = None
                 return number
         except TimeoutError:
             raise RefusedError(f"Fabric Manager is still busy with another partition, so {listed} must wait") from None
@@ -97,9 +97,11 @@ class Partitions:
         """
         self.deactivate_released()
         left, now = sorted(self._file.record.released), self._clock.monotonic()
-        self._give_up_at = {addresses: self._give_up_at.get(addresses, now + _GIVE_UP_SECONDS) for addresses in left}
-        if self._board is not None and any(now < deadline for deadline in self._give_up_at.values()):
-            raise self._error or PartitionError("waits for a process to close a released partition's GPUs")
+        if left and self._board is not None:
+            deadline = self._give_up_at = self._give_up_at or now + _GIVE_UP_SECONDS
+            if now < deadline:
+                raise PartitionError(self._error or "waits for a process to close a released partition's GPUs")
+        self._give_up_at = None
         for addresses in left:  # forgotten, since the next publisher may activate the same partition
             self._forget(addresses)
         return left
@@ -180,7 +182,6 @@ class Partitions:
     def _forget(self, addresses: tuple[str, ...]) -> None:
         with self._file.lock:
             self._file.update(replace(self._file.record, released=self._file.record.released - {addresses}))
-            self._give_up_at.pop(addresses, None)
 
     def _deactivate_until_done(self) -> float | None:
         self.deactivate_released()

@@ -161,3 +161,21 @@ class Offer:
                 chosen += bundle
                 rest.remove(bundle)
         return [*chosen, *min(rest, key=len, default=())][:count]
+
+
+def passthrough_warnings(offer: Offer) -> list[str]:
+    """Warnings about IOMMU groups and audio functions that would surprise a tenant outside shared mode."""
+    if not (offer.names.gpus and offer.names.nvswitches):
+        return []
+    gpus = [offer.devices[address] for address in offer.members(offer.names.gpus)]
+    switches = {address for address, device in offer.devices.items() if device.kind is Kind.NVSWITCH}
+    found = [
+        f"{', '.join(bundle)} share an IOMMU group, so a VM that asks for one keeps the others from being used."
+        for bundle in sorted({tuple(sorted(gpu.bundle - switches)) for gpu in gpus})
+        if len(bundle) > 1
+    ]
+    if withheld := sorted(switches - set(offer.members(offer.names.nvswitches))):
+        found.append(f"NVSwitches {', '.join(withheld)} are not offered, because they share an IOMMU group with a GPU.")
+    if not offer.kata and len({bool(gpu.audio) for gpu in gpus}) > 1:
+        found.append("Only some cards have an audio function, so a VM that asks for one may get a card without.")
+    return found

@@ -7,7 +7,6 @@ from typing import TypeVar
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import FabricError
 from gpu_fabric.outcome import Outcome
-from gpu_fabric.pci import Kind
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.publish.claims import cdi
 from gpu_fabric.publish.claims.devices import Device, devices_of
@@ -15,7 +14,7 @@ from gpu_fabric.publish.claims.ledger import holder_of
 from gpu_fabric.publish.claims.offerable import OfferablePartitions, offerable_partitions
 from gpu_fabric.publish.device_plugin import kata
 from gpu_fabric.publish.device_plugin.allocator import Allocator
-from gpu_fabric.publish.device_plugin.offer import Offer, Pause, ResourceNames
+from gpu_fabric.publish.device_plugin.offer import Offer, Pause, ResourceNames, passthrough_warnings
 from gpu_fabric.publish.device_plugin.servers import Servers
 from gpu_fabric.publish.device_plugin.status_patcher import StatusPatcher
 from gpu_fabric.publish.device_plugin.tracker import PodTracker
@@ -99,7 +98,7 @@ class DevicePlugin:
         patch_error = _caught(NodeStatusError, self._patcher.write)
         warnings = (
             *offerable.warnings,
-            *_passthrough_warnings(offer),
+            *passthrough_warnings(offer),
             *(f"{holder.address} is not offered, because {holder} has it open." for holder in outsiders),
             *(f"The agent {each}." for each in (services.partitions.error, removal_error, patch_error) if each),
         )
@@ -217,21 +216,3 @@ def _caught(kind: type[_Error], action: Callable[[], None]) -> _Error | None:
 def _waiting_for_kubelet(error: KubeletError) -> Outcome:
     cause = str(error)
     return Reason.WAITING_FOR_KUBELET.outcome(f"{cause[:1].upper()}{cause[1:]}. If this lasts, read its log.")
-
-
-def _passthrough_warnings(offer: Offer) -> list[str]:
-    """Warnings about IOMMU groups and audio functions that would surprise a tenant outside shared mode."""
-    if not (offer.names.gpus and offer.names.nvswitches):
-        return []
-    gpus = [offer.devices[address] for address in offer.members(offer.names.gpus)]
-    switches = {address for address, device in offer.devices.items() if device.kind is Kind.NVSWITCH}
-    found = [
-        f"{', '.join(bundle)} share an IOMMU group, so a VM that asks for one keeps the others from being used."
-        for bundle in sorted({tuple(sorted(gpu.bundle - switches)) for gpu in gpus})
-        if len(bundle) > 1
-    ]
-    if withheld := sorted(switches - set(offer.members(offer.names.nvswitches))):
-        found.append(f"NVSwitches {', '.join(withheld)} are not offered, because they share an IOMMU group with a GPU.")
-    if not offer.kata and len({bool(gpu.audio) for gpu in gpus}) > 1:
-        found.append("Only some cards have an audio function, so a VM that asks for one may get a card without.")
-    return found
