@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_fabric.problems import Problem
-from gpu_fabric.spec.pool_keys import DeviceSelection as DeviceSelection
 from gpu_fabric.spec.pool_keys import PoolKeys
-from gpu_fabric.spec.pool_keys import PoolSettings as PoolSettings
 from gpu_fabric.spec.rules import fabric as fabric_rules
 from gpu_fabric.spec.rules import node_image as node_image_rules
 from gpu_fabric.spec.rules import publishing as publishing_rules

@@ -1,11 +1,10 @@
-"""Who publishes a pool's GPUs and who binds them, for the rules and for `plan.resolve`. Other code reads the plan."""
+"""Who publishes a pool's GPUs and who binds them, as the rules and `plan.resolve` work it out."""
 
 from typing import Literal
 
 from gpu_fabric.spec.fabric import DriverSource, FabricManagerSettings, FabricMode
 from gpu_fabric.spec.pool_keys import PoolKeys
-from gpu_fabric.spec.publishing import BINDING_PUBLISHERS, choose_publisher
-from gpu_fabric.spec.publishing import Publisher as Publisher
+from gpu_fabric.spec.publishing import BINDING_PUBLISHERS, Publisher, choose_publisher
 
 Binder = Literal["agent", "publisher", "none"]
 

@@ -1,32 +1,29 @@
 """NVIDIA's device plugin, for pools whose GPUs go to containers."""
 
 from gpu_fabric.manifests.common import Object, daemon_set, grant, scc_rule, service_account
+from gpu_fabric.plan.publishers import NVIDIA_PLUGIN
 from gpu_fabric.spec import names
-from gpu_fabric.spec.cluster import Placement
+from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
 
-_COMPONENT = "device-plugin"
+_COMPONENT = NVIDIA_PLUGIN.component
 _SOCKETS = "/var/lib/kubelet/device-plugins"
 
 
-def daemon_set_name(pool: PoolSpec) -> str:
-    return f"gpu-fabric-plugin-{pool.name}"
-
-
-def plugin_objects(pool: PoolSpec, placement: Placement) -> dict[str, Object]:
-    """By role. The account exists only so that OpenShift admits the pod's host path."""
-    name, namespace = daemon_set_name(pool), placement.namespace
+def plugin_objects(pool: PoolSpec, options: DeploymentOptions) -> dict[str, Object]:
+    """The plugin's objects by role. The account exists only so that OpenShift admits the pod's host path."""
+    name, namespace = NVIDIA_PLUGIN.daemon_set_name(pool.name), options.namespace
     role, binding = grant(name, _COMPONENT, namespace, [scc_rule("privileged")], within=namespace)
     return {
         "device-plugin-service-account": service_account(name, _COMPONENT, namespace),
         "device-plugin-role": role,
         "device-plugin-role-binding": binding,
-        "device-plugin": _daemon_set(pool, placement),
+        "device-plugin": _daemon_set(pool, options),
     }
 
 
-def _daemon_set(pool: PoolSpec, placement: Placement) -> Object:
-    name, settings = daemon_set_name(pool), pool.device_plugin
+def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
+    name, settings = NVIDIA_PLUGIN.daemon_set_name(pool.name), pool.device_plugin
     container = {
         "name": "device-plugin",
         "image": settings.nvidia_image,
@@ -48,7 +45,7 @@ def _daemon_set(pool: PoolSpec, placement: Placement) -> Object:
     }
     if settings.runtime_class_name:
         pod["runtimeClassName"] = settings.runtime_class_name
-    return daemon_set(name, _COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, _update_strategy(pool))
+    return daemon_set(name, _COMPONENT, options, {names.PUBLISHER_LABEL: name}, pod, _update_strategy(pool))
 
 
 def _update_strategy(pool: PoolSpec) -> Object:

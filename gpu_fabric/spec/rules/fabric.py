@@ -7,7 +7,6 @@ from gpu_fabric.problems import Problem
 from gpu_fabric.spec import roles
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool_keys import PoolKeys
-from gpu_fabric.spec.roles import host_settings as host_settings
 
 _POLICY = ("fabricManager",)
 _MODE = (*_POLICY, "mode")
@@ -27,7 +26,7 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
         yield Problem((*_DRIVER, "source"), fix, settings.driver_source)
     if settings.mode == "shared-nvswitch":
         yield from (Problem(_MODE, fix, settings.mode) for fix in _shared_mode_refusals(pool))
-    if host_settings(pool):
+    if roles.host_settings(pool):
         yield from _driver_too_old(pool, settings)
         yield from _os_problems(pool, settings)
 
@@ -47,7 +46,7 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
             "Activate a partition with `gpu-fabric fabric activate ID --vf ADDRESS`"
         )
         yield Problem(_MODE, advice, mode)
-    if host_settings(pool):
+    if roles.host_settings(pool):
         yield from _image_warnings(pool, settings)
     elif settings.applied != FabricManagerSettings().applied:
         yield Problem(_POLICY, "has driver or Fabric Manager settings that go unused, since the VM runs both itself")
