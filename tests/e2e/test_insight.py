@@ -227,7 +227,9 @@ def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
 
 def test_a_new_dashboard_replaces_its_config_map_and_nothing_else(lab, stack):
     before = lab.api.get(kinds.CONFIG_MAP, "gpu-fabric-dashboard", "gpu-fabric")
-    later_release = "from gpu_fabric.manifests import dashboard\ndashboard.model = lambda: {'title': 'new'}\n"
+    later_release = (
+        "from gpu_fabric.manifests.monitoring import dashboard\ndashboard.model = lambda: {'title': 'new'}\n"
+    )
     stack.write_program(later_release + CLUSTER_PROGRAM)
     changes = stack.up().summary.resource_changes
     assert {kind: count for kind, count in changes.items() if kind not in ("same", "read")} == {"replace": 1}
