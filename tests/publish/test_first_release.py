@@ -55,8 +55,9 @@ def test_an_endpoint_serves_an_allocator(rig):
 
 
 @pytest.mark.slow
-def test_a_device_plugin_grants_a_partition_and_withdraws(rig, tmp_path):
+def test_a_device_plugin_grants_a_partition_and_withdraws(rig, tmp_path, monkeypatch):
     node = rig(**SHARED)
+    monkeypatch.setattr("gpu_fabric.compat.publish.Clock", lambda: node.clock)
     node.publish()
     node.agent.close()
     inventory, board = pci.scan(node.host), node.agent.fabric.board()
@@ -69,7 +70,7 @@ def test_a_device_plugin_grants_a_partition_and_withdraws(rig, tmp_path):
         assert plugin.offered() == {"example.com/x4": 4}
         node.kubelet.admit(pod("vm", {"example.com/x4": 4}))
         node.kubelet.pre_start(pod("vm"))
-        assert eventually(lambda: plugin.workloads(inventory, node.gpus)) == ["tenant/vm"]
+        assert node.until(lambda: plugin.workloads(inventory, node.gpus)) == ["tenant/vm"]
         assert plugin.grants() == [publish.Granted("example.com/x4", node.board.table[1], "tenant/vm", 1)]
         assert plugin.serve(terms, inventory, groups, board, "a test").message == "Nothing new is granted: a test."
         plugin.serve(terms, inventory, groups, board)
