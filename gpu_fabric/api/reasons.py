@@ -198,13 +198,13 @@ class Reason(StrEnum):
     )
     DRA_DRIVER_OUTDATED = (
         "DraDriverOutdated",
-        "failed",
+        "waiting",
         "The pool has changed, and its DraDriver in another stack has not",
         "Run `pulumi up` on that stack",
     )
     NO_POOL = (
         "NoPool",
-        "failed",
+        "waiting",
         "A FabricManagerPolicy or DraDriver names a pool that does not exist",
         "Create the pool, or correct `pool`",
     )
@@ -309,7 +309,7 @@ class Reason(StrEnum):
     MIXED_POOLS = "MixedPools", "failed", "It asks for resources of two pools", "Ask for those of one"
     SELECTOR_MISMATCH = (
         "SelectorMismatch",
-        "waiting",
+        "failed",
         "Its `nodeSelector` or node affinity rules out every node of the pool",
         "Change it, or label a node. Leave gpu-fabric's and KubeVirt's labels to them",
     )

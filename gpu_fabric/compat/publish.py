@@ -10,6 +10,7 @@ from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Inventory, UsableGroup
+from gpu_fabric.plan.publishers import SeenAs
 from gpu_fabric.publish import errors, publisher
 from gpu_fabric.publish.claims.ledger import GrantStatus
 from gpu_fabric.publish.device_plugin import plugin, servers
@@ -24,7 +25,7 @@ Granted = GrantStatus
 KubeletError = errors.KubeletError
 PatchStatus = publisher.PatchStatus
 Publisher = rivals.OtherPublisher
-PublisherKind = rivals.Kind
+PublisherKind = SeenAs
 RecordError = errors.RecordError
 RefusedError = errors.RefusedError
 publishers = rivals.scan

@@ -9,10 +9,6 @@ from gpu_fabric.spec.cluster import DeploymentOptions
 
 Object = dict[str, Any]
 
-# The variables that carry a pool's settings: the first into the driver's pod, the rest into the DRA driver's.
-# Pods of every release have them, so a name or the spelling of a value cannot change without draining nodes.
-_SETTINGS = ("DRIVER_CONFIG_DIGEST", "FEATURE_GATES", "IMAGE_NAME", "NVIDIA_DRIVER_ROOT")
-
 
 def revision(data: object) -> str:
     """A short digest that changes whenever `data` does."""
@@ -23,16 +19,6 @@ def revision_of(obj: Object) -> str:
     """The revision of a pod, of a workload's pod template or of an inline object; empty if it has none."""
     metadata = obj.get("spec", {}).get("template", obj)["metadata"]
     return str(metadata.get("annotations", {}).get(names.REVISION_ANNOTATION, ""))
-
-
-def settings_of(obj: Object) -> list[Object]:
-    """The environment entries that hold the pool's settings, in a driver or DRA driver pod or in its DaemonSet.
-
-    Unlike the revision they outlast an edit of our scripts and templates. Unlike the image, no webhook rewrites them.
-    """
-    containers = obj["spec"].get("template", obj)["spec"].get("containers", ())
-    found = [entry for each in containers for entry in each.get("env", ()) if entry["name"] in _SETTINGS]
-    return sorted(found, key=lambda entry: entry["name"])
 
 
 def labels(component: str) -> dict[str, str]:

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal
 
 from gpu_fabric.spec.publishing import Publisher
 from gpu_fabric.spec.resources import NVIDIA_GPU
+
+# What the agent can tell apart on its node. A "vfio-plugin" is one that no pool can choose, such as KubeVirt's.
+SeenAs = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
 
 
 class Interface(Enum):
@@ -33,7 +37,7 @@ class PublisherTraits:
     interface: Interface | None
     daemon_set_prefix: str | None = None
     pod_component: str | None = None  # the component label of that DaemonSet's pods
-    seen_as: tuple[Publisher, ...] = ()  # what the agent may take it for, when it looks for rivals
+    seen_as: tuple[SeenAs, ...] = ()  # what the agent may take it for, when it looks for rivals
     fixed_resource: str | None = None  # the extended resource, where the pool has no say in its name
 
     @property
@@ -84,3 +88,23 @@ _ROWS = (
     PublisherTraits("none", "nobody", RunBy.USER, None),
 )
 PUBLISHERS: dict[Publisher, PublisherTraits] = {row.name: row for row in _ROWS}
+
+
+@dataclass(frozen=True)
+class RivalTraits:
+    """What follows when the agent finds another publisher on its node."""
+
+    title: str
+    needs_nvidia_driver: bool = True
+    how_to_stop: str | None = None  # where stopping its pod is not the way
+
+
+RIVALS: dict[SeenAs, RivalTraits] = {
+    "nvidia-device-plugin": RivalTraits(NVIDIA_PLUGIN.title),
+    "dra": RivalTraits(NVIDIA_DRA.title),
+    "host-dra": RivalTraits(
+        "Bottlerocket's own DRA driver",
+        how_to_stop="On Bottlerocket, boot the node with the settings from `gpu-fabric node-image`.",
+    ),
+    "vfio-plugin": RivalTraits("another passthrough device plugin", needs_nvidia_driver=False),
+}

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_fabric.fabric import FabricError, files
+from gpu_fabric import store
+from gpu_fabric.fabric import FabricError
 from gpu_fabric.lab.hardware import MACHINES
 from tests.agent.rig import BASE, CONFIG, DRA, pool
 
@@ -42,7 +43,7 @@ def test_shared_mode(make_node, machine, switch_driver, first_pair):
 def test_an_idle_pass_runs_and_writes_nothing(node, monkeypatch):
     node.serve(pool())
     node.run_pass(pool())
-    for target, name in ((node.host, "run"), (node.host, "run_helper"), (files, "write")):
+    for target, name in ((node.host, "run"), (node.host, "run_helper"), (store, "replace_file")):
         monkeypatch.setattr(target, name, None)
     assert node.run_pass(pool(driverTimeoutSeconds=5)).done
 
@@ -179,7 +180,7 @@ def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_nod
     class Killed(BaseException):
         pass
 
-    write, node = files.write, make_node()
+    write, node = store.replace_file, make_node()
     node.nvidia.install_on_host(enabled=True)
     before = files_under(node, "etc", "usr")
     for allowed in range(100):
@@ -192,7 +193,7 @@ def test_an_agent_killed_at_any_write_is_finished_or_undone_by_the_next(make_nod
                     raise Killed
 
             with monkeypatch.context() as patch:
-                patch.setattr(files, "write", dying_write)
+                patch.setattr(store, "replace_file", dying_write)
                 try:
                     survived = node.run_pass(pool(keys=DRA)).done
                 except Killed:

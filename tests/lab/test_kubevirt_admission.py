@@ -1,8 +1,8 @@
 """What the simulated webhook refuses, and that a pool's own configuration gets its VMs past it."""
 
 import pytest
-
 from gpu_fabric.controller.kubevirt import kubevirt_patch
+
 from gpu_fabric.lab.kubevirt import launcher_pod
 from gpu_fabric.lab.kubevirt.admission import refusals
 from tests.lab.guests import DRA, FIXED, GRACE, SHARED, gates, instance, machine, permitting, pool

@@ -7,37 +7,28 @@ import socket
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from gpu_fabric.host import Host
+from gpu_fabric.pci.address import FULL_ADDRESS
 from gpu_fabric.pci.inventory import DEVICES, read_function
 from gpu_fabric.plan.node_plan import GpuGroup
-from gpu_fabric.plan.publishers import RunBy
+from gpu_fabric.plan.publishers import RIVALS, RunBy, SeenAs
 from gpu_fabric.publish.kubelet import sockets
 from gpu_fabric.publish.kubelet.device_ids import address_of
 from gpu_fabric.publish.kubelet.pod_resources import PodDevices
+from gpu_fabric.spec.resources import DRA_DRIVER
 
-Kind = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
-
-_DRA_DRIVER = "gpu.nvidia.com"
 _BOTTLEROCKET_MARKER = "etc/nvidia-dra-driver-gpu/enabled"
-_NAMES: dict[Kind, str] = {
-    "nvidia-device-plugin": "NVIDIA's device plugin",
-    "dra": "NVIDIA's DRA driver",
-    "host-dra": "Bottlerocket's own DRA driver",
-    "vfio-plugin": "another passthrough device plugin",
-}
 # NVIDIA's network operator also publishes under nvidia.com, and KubeVirt has plugins for kvm and tun.
 _CHIP = r"(?:G[A-Z]|TU|AD)\d{2,3}"
 _CONTAINER_RESOURCE = re.compile(r"nvidia\.com/(?:gpu|mig-).*")
 _VFIO_RESOURCE = re.compile(rf"nvidia\.com/(?:pgpu|nvswitch|{_CHIP}.*)")
-_SOCKETS: tuple[tuple[Kind, str, re.Pattern[str]], ...] = (
+_SOCKETS: tuple[tuple[SeenAs, str, re.Pattern[str]], ...] = (
     ("nvidia-device-plugin", sockets.PLUGIN_FOLDER, re.compile(r"nvidia(?:\.sock|-gpu|-mig|GPU)")),
     ("vfio-plugin", sockets.PLUGIN_FOLDER, re.compile(rf".*-(?:pgpu|nvswitch|{_CHIP}\w*)\.sock")),
-    ("dra", sockets.REGISTRY_FOLDER, re.compile(re.escape(_DRA_DRIVER))),
-    ("dra", f"var/lib/kubelet/plugins/{_DRA_DRIVER}", re.compile(r".*\.sock")),
+    ("dra", sockets.REGISTRY_FOLDER, re.compile(re.escape(DRA_DRIVER))),
+    ("dra", f"var/lib/kubelet/plugins/{DRA_DRIVER}", re.compile(r".*\.sock")),
 )
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GPU_UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 
 
@@ -45,16 +36,16 @@ _GPU_UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 class OtherPublisher:
     """A publisher of NVIDIA GPUs that is not the agent, and how it was noticed."""
 
-    kind: Kind
+    kind: SeenAs
     evidence: str
 
     def __str__(self) -> str:
-        return f"{_NAMES[self.kind]} ({self.evidence})"
+        return f"{RIVALS[self.kind].title} ({self.evidence})"
 
 
 def scan(host: Host, allocatable: Mapping[str, frozenset[str]]) -> list[OtherPublisher]:
     """The other publishers that are running, one of each kind. `allocatable` are the kubelet's healthy devices."""
-    found: dict[Kind, OtherPublisher] = {}
+    found: dict[SeenAs, OtherPublisher] = {}
     for publisher in _sightings(host, allocatable):
         found.setdefault(publisher.kind, publisher)
     return list(found.values())
@@ -63,14 +54,12 @@ def scan(host: Host, allocatable: Mapping[str, frozenset[str]]) -> list[OtherPub
 def is_rival(other: OtherPublisher, group: GpuGroup) -> bool:
     if group.publisher.run_by is RunBy.USER:
         # People turn ours off to run their own. That clashes only if theirs needs the GPUs on NVIDIA's driver.
-        return group.binder == "agent" and other.kind != "vfio-plugin"
+        return group.binder == "agent" and RIVALS[other.kind].needs_nvidia_driver
     return other.kind not in group.publisher.seen_as
 
 
 def how_to_stop(rivals: Collection[OtherPublisher]) -> str:
-    if any(rival.kind == "host-dra" for rival in rivals):
-        return "On Bottlerocket, boot the node with the settings from `gpu-fabric node-image`."
-    return "Stop it on this node."
+    return next(filter(None, (RIVALS[rival.kind].how_to_stop for rival in rivals)), "Stop it on this node.")
 
 
 def stamp(host: Host) -> object:
@@ -106,7 +95,7 @@ def _listens(path: Path) -> bool:
     return True
 
 
-def _publisher_of(host: Host, resource: str, ids: Collection[str]) -> Kind | None:
+def _publisher_of(host: Host, resource: str, ids: Collection[str]) -> SeenAs | None:
     if not ids or any(map(address_of, ids)):
         return None
     if any(identifier.startswith(("GPU-", "MIG-")) for identifier in ids) and resource.startswith("nvidia.com/"):
@@ -126,13 +115,13 @@ def _gpus_named(host: Host, identifier: str) -> set[str]:
         members = host.names(f"sys/kernel/iommu_groups/{identifier}/devices") if on_vfio else []
     else:
         address = address_of(identifier) or identifier.lower()
-        members = [address] if _PCI_ADDRESS.fullmatch(address) and host.exists(f"{DEVICES}/{address}") else []
+        members = [address] if re.fullmatch(FULL_ADDRESS, address) and host.exists(f"{DEVICES}/{address}") else []
     return {address for address in members if (function := read_function(host, address)) and function.is_primary}
 
 
 def uses(host: Host, listed: PodDevices, addresses: Collection[str]) -> bool:
     """Whether a pod has any of these GPUs, from anyone. A GPU that cannot be told from the others counts."""
-    if _DRA_DRIVER in listed.claims:
+    if DRA_DRIVER in listed.claims:
         return True
     for resource, ids in listed.devices:
         named = [_gpus_named(host, identifier) for identifier in ids]
