@@ -137,6 +137,8 @@ class Runner:
     def _in_background(self, call: _Call, facts: NodeFacts) -> StepResult | None:
         """The call's result, or None while it or an earlier one still runs. Only one runs at a time."""
         while True:
+            # A result holds only until the node is taken the other way, or to another plan.
+            self._unclaimed = [j for j in self._unclaimed if (j.call.method, j.call.plan) == (call.method, call.plan)]
             if job := next((job for job in self._unclaimed if job.call == call), None):
                 self._unclaimed.remove(job)
                 return job.future.result()

@@ -145,3 +145,20 @@ def test_an_unusable_host_fails_the_step_that_met_it(bench):
         raise HostError("no /proc")
 
     assert bench.apply(bench.step("A", refuse, slow=True)) == {"A": ("failed", "HostUnusable")}
+
+
+@pytest.mark.parametrize(("first", "second"), [("apply", "undo"), ("undo", "apply")])
+def test_a_slow_result_is_void_once_its_step_has_run_the_other_way(bench, first, second):
+    def run(method):
+        this = bench.runner.begin(PLAN)
+        getattr(bench.runner, method)(this, [step])
+        return [outcome.reason for outcome in this.outcomes.values()]
+
+    answer, may_end = bench.slowly(lambda: DONE)
+    step = bench.step("A", answer, slow=True)
+    assert run(first) == ["Busy"]
+    may_end.set()
+    eventually(lambda: not may_end.is_set())
+    assert run(second) == ["Busy"]
+    assert run(first) == ["Busy"]
+    may_end.set()

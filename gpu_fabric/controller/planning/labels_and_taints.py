@@ -53,7 +53,7 @@ def update(
     # Only our own device plugin stops granting when it is told to. Any other publisher takes a taint.
     stops_granting = intent != "Observe" and pool.publisher.run_by is RunBy.AGENT
     draining = intent != "Serve" and has_turn and not stops_granting
-    return _patch(state.node, labels, annotations, draining=draining, lift_startup=ready)
+    return _patch(state.node, labels, annotations, draining=draining, lift_startup=ready or state.serves_in_part)
 
 
 def remove(node: NodeView, snapshot: Snapshot) -> list[Write]:

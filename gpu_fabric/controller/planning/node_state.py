@@ -81,6 +81,11 @@ class NodeState:
         return self.offers_gpus
 
     @property
+    def serves_in_part(self) -> bool:
+        """Whether its agent offers some GPUs, although others have failed or are waited for."""
+        return self.intent == "Serve" and self.phase in ("Failed", "Blocked") and any(self.report.offered.values())
+
+    @property
     def offers_gpus(self) -> bool:
         """Whether a change might take GPUs off offer, whoever publishes them. In doubt it does, and so is paced."""
         ours = self.placed_publisher is not None or any(self.report.offered.values())

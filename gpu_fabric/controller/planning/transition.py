@@ -50,8 +50,11 @@ class Transition:
         self.driver_restarts = state.name in driver_restarts.nodes
         stalled = driver_restarts.stalled.get(state.name)
         self._frozen = stalled is not None or (state.owner is not None and state.owner.frozen)
-        self._change = PendingChange(state, snapshot, frozen=self._frozen, driver_restarts=self.driver_restarts)
-        self.status = stalled or node_status(state, snapshot, deadlines)
+        assessed = faults.attempt(f"node {state.name}", self._assess, stalled)
+        if isinstance(assessed, Note):  # it is left as it is
+            self._frozen = True
+            assessed = self._assess(NodeStatus("failed", assessed.reason, assessed.message))
+        self._change, self.status = assessed
         has_work = bool(self._change.cost or self._change.old_agents or self._change.failed_pods)
         self.needs_turn = has_work and state.reachable and not state.changing
 
@@ -61,6 +64,10 @@ class Transition:
         if isinstance(decided, Note):
             return Decision(NodeStatus("failed", decided.reason, decided.message), [])
         return decided
+
+    def _assess(self, known: NodeStatus | None) -> tuple[PendingChange, NodeStatus]:
+        change = PendingChange(self.state, self._snapshot, frozen=self._frozen, driver_restarts=self.driver_restarts)
+        return change, known or node_status(self.state, self._snapshot, self._deadlines)
 
     def _decide(self, admitted: bool) -> Decision:
         state, gpu_node, desired = self.state, self.state.gpu_node, self.state.desired

@@ -67,7 +67,7 @@ class Partitions:
         try:
             with self._changing.held(_QUEUE_SECONDS):
                 number = self._activate(grant.owner, grant.addresses)
-                self._error = self._give_up_at = None
+                self._error = None
                 return number
         except TimeoutError:
             raise RefusedError(f"Fabric Manager is still busy with another partition, so {listed} must wait") from None
@@ -89,6 +89,10 @@ class Partitions:
                     self._error = None
             except FabricError as error:
                 self._failed(f"cannot deactivate a released partition: {error}")
+
+    def resume_serving(self) -> None:
+        """Note that a withdrawal was called off, so that the next one has its own time."""
+        self._give_up_at = None
 
     def finish_released(self) -> list[tuple[str, ...]]:
         """Deactivate the released partitions before another publisher takes over. Returns those that were given up.

@@ -65,6 +65,8 @@ class DevicePlugin:
         services, names = self._services, settings.names
         if pause:
             self._allocator.pause(pause)
+        else:
+            services.partitions.resume_serving()
         devices = devices_of(services.host, usable.groups, by_cdev=settings.kata)
         services.users.update(usable.inventory)
         services.partitions.use_board(usable.board)
