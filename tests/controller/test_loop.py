@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from gpu_fabric.controller.loop import Controller
+from gpu_fabric.controller.planning import transition
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.spec import names
@@ -117,6 +118,15 @@ def test_only_a_refusal_that_will_not_pass_fails_a_node(running, code, at_once, 
     running.clock.skip(61)
     running.passes(3)
     assert running.world.status()["nodes"]["failed"] == in_the_end
+
+
+def test_a_node_whose_status_cannot_be_worked_out_stops_no_other(running, monkeypatch):
+    real = transition.node_status
+    monkeypatch.setattr(transition, "node_status", lambda s, *more: real(s, *more) if s.name == "n2" else 1 / 0)
+    running.start()
+    running.passes(2)
+    assert running.labelled() == ["n2"]
+    assert running.world.status()["errors"][0].startswith("node n1: InternalError: ZeroDivisionError")
 
 
 def test_a_node_that_cannot_be_reconciled_stops_no_other(running, caplog):
