@@ -84,6 +84,8 @@ def _enum(key: Key, choices: list[str], owner: str, types: Schema) -> Schema:
     """
     shared = {each.name for model in MODEL_BY_COMPONENT.values() for each in keys_of(model)}
     name = ("" if key.name in shared else owner) + _pascal(key.name)
+    models = {type_name(each.model) for model in MODEL_BY_COMPONENT.values() for each in keys_of(model) if each.model}
+    name += "Choice" * (name in models)  # another component may have a whole section under that key
     noun = re.findall("[A-Z][a-z]*", name)[-1]  # an identifier cannot start with a digit
     members = [{"name": noun * choice[0].isdigit() + _pascal(choice), "value": choice} for choice in choices]
     return _define(name, {"type": "string", "description": key.description, "enum": members}, types)

@@ -1,10 +1,10 @@
 import copy
 
 import pytest
+from gpu_fabric.controller.kubevirt import ADDED_ANNOTATION, kubevirt_patch, kubevirt_warnings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_fabric.controller.kubevirt import ADDED_ANNOTATION, kubevirt_patch, kubevirt_warnings
 from tests.spec.declarations import SHARED, dra_pool, pool
 
 NIC = {"pciVendorSelector": "15B3:1021", "resourceName": "example.com/nic"}

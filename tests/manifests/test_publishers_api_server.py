@@ -1,8 +1,8 @@
 """Our DRA objects and KubeVirt edits, with a real API server and scheduler."""
 
 import pytest
-
 from gpu_fabric.controller.kubevirt import kubevirt_patch
+
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError
 from gpu_fabric.lab.hardware import SimulatedHost

@@ -51,7 +51,7 @@ class Transition:
         stalled = driver_restarts.stalled.get(state.name)
         self._frozen = stalled is not None or (state.owner is not None and state.owner.frozen)
         assessed = faults.attempt(f"node {state.name}", self._assess, stalled)
-        if isinstance(assessed, Note):  # it is left as it is
+        if isinstance(assessed, Note):  # no change is begun on it
             self._frozen = True
             assessed = self._assess(NodeStatus("failed", assessed.reason, assessed.message))
         self._change, self.status = assessed
