@@ -1,4 +1,4 @@
-"""The generated stubs. tests/package checks that they are up to date, and tests/kubelet runs them against a kubelet."""
+"""The generated stubs. tests/tools checks that they are up to date, and tests/kubelet runs them against a kubelet."""
 
 import pytest
 from google.protobuf import descriptor_pool
