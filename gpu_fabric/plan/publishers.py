@@ -5,10 +5,13 @@ from enum import Enum, auto
 from typing import Literal
 
 from gpu_fabric.spec.publishing import Publisher
-from gpu_fabric.spec.resources import NVIDIA_GPU
+from gpu_fabric.spec.resources import DRA_DRIVER, NVIDIA_GPU
 
 # What the agent can tell apart on its node. A "vfio-plugin" is one that no pool can choose, such as KubeVirt's.
 SeenAs = Literal["nvidia-device-plugin", "dra", "host-dra", "vfio-plugin"]
+
+# Passthrough plugins name their resources and sockets after the chip, such as GH100.
+CHIP = r"(?:G[A-Z]|TU|AD)\d{2,3}"
 
 
 class Interface(Enum):
@@ -97,14 +100,20 @@ class RivalTraits:
     title: str
     needs_nvidia_driver: bool = True
     how_to_stop: str | None = None  # where stopping its pod is not the way
+    plugin_socket: str | None = None  # a pattern for the names of its sockets, if it is a device plugin
+    dra_driver: str | None = None
 
 
 RIVALS: dict[SeenAs, RivalTraits] = {
-    "nvidia-device-plugin": RivalTraits(NVIDIA_PLUGIN.title),
-    "dra": RivalTraits(NVIDIA_DRA.title),
+    "nvidia-device-plugin": RivalTraits(NVIDIA_PLUGIN.title, plugin_socket=r"nvidia(?:\.sock|-gpu|-mig|GPU)"),
+    "dra": RivalTraits(NVIDIA_DRA.title, dra_driver=DRA_DRIVER),
     "host-dra": RivalTraits(
         "Bottlerocket's own DRA driver",
         how_to_stop="On Bottlerocket, boot the node with the settings from `gpu-fabric node-image`.",
     ),
-    "vfio-plugin": RivalTraits("another passthrough device plugin", needs_nvidia_driver=False),
+    "vfio-plugin": RivalTraits(
+        "another passthrough device plugin",
+        needs_nvidia_driver=False,
+        plugin_socket=rf".*-(?:pgpu|nvswitch|{CHIP}\w*)\.sock",
+    ),
 }

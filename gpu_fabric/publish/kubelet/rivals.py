@@ -12,7 +12,7 @@ from gpu_fabric.host import Host
 from gpu_fabric.pci.address import FULL_ADDRESS
 from gpu_fabric.pci.inventory import DEVICES, read_function
 from gpu_fabric.plan.node_plan import GpuGroup
-from gpu_fabric.plan.publishers import RIVALS, RunBy, SeenAs
+from gpu_fabric.plan.publishers import CHIP, RIVALS, RivalTraits, RunBy, SeenAs
 from gpu_fabric.publish.kubelet import sockets
 from gpu_fabric.publish.kubelet.device_ids import address_of
 from gpu_fabric.publish.kubelet.pod_resources import PodDevices
@@ -20,15 +20,8 @@ from gpu_fabric.spec.resources import DRA_DRIVER
 
 _BOTTLEROCKET_MARKER = "etc/nvidia-dra-driver-gpu/enabled"
 # NVIDIA's network operator also publishes under nvidia.com, and KubeVirt has plugins for kvm and tun.
-_CHIP = r"(?:G[A-Z]|TU|AD)\d{2,3}"
 _CONTAINER_RESOURCE = re.compile(r"nvidia\.com/(?:gpu|mig-).*")
-_VFIO_RESOURCE = re.compile(rf"nvidia\.com/(?:pgpu|nvswitch|{_CHIP}.*)")
-_SOCKETS: tuple[tuple[SeenAs, str, re.Pattern[str]], ...] = (
-    ("nvidia-device-plugin", sockets.PLUGIN_FOLDER, re.compile(r"nvidia(?:\.sock|-gpu|-mig|GPU)")),
-    ("vfio-plugin", sockets.PLUGIN_FOLDER, re.compile(rf".*-(?:pgpu|nvswitch|{_CHIP}\w*)\.sock")),
-    ("dra", sockets.REGISTRY_FOLDER, re.compile(re.escape(DRA_DRIVER))),
-    ("dra", f"var/lib/kubelet/plugins/{DRA_DRIVER}", re.compile(r".*\.sock")),
-)
+_VFIO_RESOURCE = re.compile(rf"nvidia\.com/(?:pgpu|nvswitch|{CHIP}.*)")
 _GPU_UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 
 
@@ -73,10 +66,21 @@ def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterato
     for resource, ids in sorted(allocatable.items()):
         if kind := _publisher_of(host, resource, ids):
             yield OtherPublisher(kind, f"it offers {resource}")
-    for kind, folder, pattern in _SOCKETS:
-        for name in host.names(folder):
-            if pattern.match(name) and not name.startswith(sockets.OWN_PREFIX) and _listens(host.path(folder) / name):
-                yield OtherPublisher(kind, f"it listens on /{folder}/{name}")
+    for kind, traits in RIVALS.items():
+        for folder, pattern in _sockets_of(traits):
+            for name in host.names(folder):
+                theirs = re.match(pattern, name) and not name.startswith(sockets.OWN_PREFIX)
+                if theirs and _listens(host.path(folder) / name):
+                    yield OtherPublisher(kind, f"it listens on /{folder}/{name}")
+
+
+def _sockets_of(traits: RivalTraits) -> Iterator[tuple[str, str]]:
+    """Each folder in which such a publisher listens, with a pattern for the socket's name."""
+    if traits.plugin_socket:
+        yield sockets.PLUGIN_FOLDER, traits.plugin_socket
+    if traits.dra_driver:
+        yield sockets.REGISTRY_FOLDER, re.escape(traits.dra_driver)
+        yield f"var/lib/kubelet/plugins/{traits.dra_driver}", r".*\.sock"
 
 
 def _listens(path: Path) -> bool:
