@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import os
 from pathlib import Path
 
@@ -28,6 +29,14 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"CI may not skip a test: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _log_levels():
+    """A command that a test runs in this process sets levels, which would hide a later test's logs."""
+    yield
+    for name in ("gpu_fabric", "gpu_fabric.kube"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
