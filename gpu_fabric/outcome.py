@@ -1,7 +1,7 @@
 """What one step of a node's convergence came to."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 __all__ = ["Outcome"]
 
@@ -24,3 +24,10 @@ class Outcome:
     @property
     def done(self) -> bool:
         return self.state == "done"
+
+
+class Fault(NamedTuple):
+    """Why one GPU cannot go to a VM. `reason` and `message` are as in an `Outcome`."""
+
+    reason: str
+    message: str

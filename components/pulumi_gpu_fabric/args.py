@@ -66,6 +66,8 @@ class DeviceSelectionArgs(TypedDict, total=False):
     """GPUs by PCI address, such as 0000:3b:00.0."""
     allow_boot_display: Input[bool]
     """Also take a card that shows the host's console, which then goes dark."""
+    count: Input[int | None]
+    """How many GPUs each node must have. Unset, a node is held to the most that it has shown."""
 
 
 class DevicePluginArgs(TypedDict, total=False):

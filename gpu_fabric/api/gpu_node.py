@@ -11,11 +11,22 @@ from gpu_fabric.spec.pool import PoolSpec
 
 Intent = Literal["Serve", "Observe", "Drain", "Release"]
 Phase = Literal["Converging", "Ready", "Blocked", "Failed", "Idle", "Released"]
+GpuState = Literal["free", "held", "cordoned", "faulty"]
 
+LONGEST_NOTE = 200
 MOST_DEVICES = 256
 MOST_LISTED = 64
 
 _Name = Annotated[str, Field(max_length=320)]
+
+
+class GpuNote(Model):
+    """An administrator's decision about one GPU, copied from an annotation of its Node."""
+
+    address: Word
+    """The GPU's PCI address."""
+    reason: Annotated[str, Field(max_length=LONGEST_NOTE)] = ""
+    """Why, in the administrator's words."""
 
 
 class GpuNodeSpec(Model):
@@ -26,6 +37,10 @@ class GpuNodeSpec(Model):
     intent: Intent
     """`Serve`: converge and offer the GPUs. `Observe`: change nothing, and report who uses the GPUs. `Drain`: offer
     nothing new, and report likewise. `Release`: drain, then undo everything."""
+    cordons: tuple[GpuNote, ...] = Field(default=(), max_length=MOST_LISTED)
+    """The GPUs that are granted to nobody new."""
+    retired: tuple[GpuNote, ...] = Field(default=(), max_length=MOST_LISTED)
+    """The GPUs that the node need not have while they are gone from the bus."""
 
 
 def bare_pool(name: str) -> dict[str, object]:
@@ -52,6 +67,18 @@ class DeviceStatus(Model):
     """Whether the pool takes it."""
     holder: _Name | None = None
     """The pod that it is granted to."""
+    state: GpuState | None = None
+    """Of a GPU or NVSwitch that the pool takes. A held one that is cordoned or goes bad keeps its holder."""
+    reason: Word | None = None
+    """Why it is cordoned or faulty, in one CamelCase word."""
+    message: Message | None = None
+    """The cause and the fix of a fault, or the administrator's words for a cordon."""
+    since: Word | None = None
+    """When it entered this state."""
+    uuid: Word | None = None
+    """Its UUID, as recorded while it was on NVIDIA's driver."""
+    serial: Word | None = None
+    """Its board's serial number, recorded likewise."""
 
 
 class GpuNodeStatus(Model):

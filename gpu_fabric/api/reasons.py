@@ -92,6 +92,12 @@ class Reason(StrEnum):
         "another object",
         "Mend the admission policy or quota; `pulumi up --refresh` restores our RBAC",
     )
+    DRIVER_POD_LOST = (
+        "DriverPodLost",
+        "warning",
+        "The driver's pod was removed under a running VM",
+        "Restart that VM if it has lost NVLink",
+    )
     NOT_USABLE = (
         "NotUsable",
         "failed",
@@ -175,7 +181,79 @@ class Reason(StrEnum):
     IDLE = "Idle", "ready", "Nothing uses the GPUs, so the change can go on"
     READY = "Ready", "ready", "Everything has been read back as declared"
 
+    # One GPU.
+    GPU_CORDONED = (
+        "GpuCordoned",
+        "warning",
+        "An administrator has taken the GPU out of service",
+        "`gpu-fabric uncordon`",
+    )
+    GPU_MISSING = (
+        "GpuMissing",
+        "warning",
+        "A GPU that the node has shown is gone from the PCI bus",
+        "Power-cycle the node or replace the GPU; `gpu-fabric retire` accepts the loss",
+    )
+    GPU_UNREACHABLE = (
+        "GpuUnreachable",
+        "warning",
+        "Its configuration space keeps reading as all ones",
+        "Once it is idle, power-cycle the node",
+    )
+    FATAL_PCIE_ERROR = (
+        "FatalPcieError",
+        "warning",
+        "The GPU or a bridge above it has counted a fatal AER error",
+        "Read the kernel log; cordon the GPU if it recurs",
+    )
+    LINK_NARROWED = (
+        "LinkNarrowed",
+        "warning",
+        "Its PCIe link has fewer lanes than it had or could have",
+        "Reseat the card or its riser",
+    )
+    NOT_IN_FABRIC = (
+        "NotInFabric",
+        "warning",
+        "Fabric Manager lists no partition with this GPU",
+        "Read Fabric Manager's log; it looks again when it restarts",
+    )
+    ACTIVATION_FAILED = (
+        "ActivationFailed",
+        "warning",
+        "Fabric Manager could not activate a partition with this GPU",
+        "Read Fabric Manager's log",
+    )
+    GPU_RECOVERED = (
+        "GpuRecovered",
+        "ready",
+        "A faulty or cordoned GPU is back in service",
+    )
+    TOO_FEW_GPUS = (
+        "TooFewGpus",
+        "failed",
+        "The node has never shown as many GPUs as `devices.count`",
+        "Look for the missing ones with `lspci -d 10de:`, or lower the count",
+    )
+    NO_GPU_IN_SERVICE = (
+        "NoGpuInService",
+        "waiting",
+        "Too many of the node's GPUs are faulty or cordoned for any VM to start",
+        "Mend or uncordon one; `gpu-fabric status --devices` lists them",
+    )
+    HEALTH_CHECKED = (
+        "HealthChecked",
+        "ready",
+        "Each GPU's health has been read",
+    )
+
     # A pool.
+    CRD_MISSING = (
+        "CrdMissing",
+        "failed",
+        "One of our CRDs has been deleted",
+        "`pulumi up --refresh` restores it",
+    )
     INVALID_POOL = (
         "InvalidPool",
         "failed",
@@ -319,6 +397,12 @@ class Reason(StrEnum):
         "A node that has room has a taint that it does not tolerate",
         "Tolerate or remove the taint",
     )
+    GPUS_OUT_OF_SERVICE = (
+        "GpusOutOfService",
+        "waiting",
+        "There would be room but for faulty or cordoned GPUs",
+        "Mend or uncordon them",
+    )
     CORDONED = "Cordoned", "waiting", "A node that has room is cordoned", "Uncordon the node"
     AWAITING_CONTROLLER = (
         "AwaitingController",
@@ -461,6 +545,35 @@ class Reason(StrEnum):
         "failed",
         "The firmware's framebuffer lies in the memory of a GPU that is not VGA class",
         "Choose another display, or boot with `initcall_blacklist=sysfb_init`",
+    )
+    RESERVED_REGION = (
+        "ReservedRegion",
+        "failed",
+        "The firmware reserves a one-to-one mapping for the card, so the kernel gives it to no VM",
+        "Update the firmware, or turn off the feature that needs the region",
+    )
+    GROUP_NOT_VIABLE = (
+        "GroupNotViable",
+        "failed",
+        "Another member of the IOMMU group is on a host driver",
+        "Select that function too, unbind it, or turn on ACS in the firmware",
+    )
+    MEMORY_CLAIMED = (
+        "MemoryClaimed",
+        "failed",
+        "Something on the host has claimed part of the card's memory",
+        "Remove what `/proc/iomem` names there",
+    )
+    NO_CACHE_COHERENCY = (
+        "NoCacheCoherency",
+        "failed",
+        "The IOMMU is not cache-coherent for this card, which vfio requires",
+        "Check the platform's firmware",
+    )
+    JOURNAL_LOST = (
+        "JournalLost",
+        "warning",
+        "Functions that we had bound were missing from the journal, and are recorded again",
     )
     KERNEL_MODESET = "KernelModeset", "failed", "`nvidia_drm` has it with `modeset=1`", "`modprobe -r nvidia_drm`"
     DRIVER_MISSING = (
@@ -720,6 +833,24 @@ class Reason(StrEnum):
     RELEASED = "Released", "ready", "The host's Fabric Manager is as it was found"
 
     # Publishing.
+    NVLINK_LOST = (
+        "NvLinkLost",
+        "warning",
+        "A running VM's partition was deactivated, or the driver was reloaded under it",
+        "Restart that VM",
+    )
+    PARTITION_UNCLAIMED = (
+        "PartitionUnclaimed",
+        "warning",
+        "A partition is active, and nothing holds its GPUs",
+        "`gpu-fabric fabric deactivate` on the node",
+    )
+    STATE_NOT_WRITABLE = (
+        "StateNotWritable",
+        "failed",
+        "The agent's state folder is full or read-only, so no grant could be recorded",
+        "Free space there, or mount it writable",
+    )
     PUBLISHED = "Published", "ready", "The kubelet shows exactly the devices that are offered"
     PUBLISHED_BY_OTHER = "PublishedByOther", "ready", "The pool uses one of NVIDIA's publishers"
     NOTHING_PUBLISHED = (

@@ -29,6 +29,7 @@ class GpuGroup:
     layout: tuple[int, ...] | None  # its fixed partitions, if it has any
     device_class: str | None = field(compare=False)  # nothing on a node follows from it
     dra: DraPlan | None = None  # where we deploy NVIDIA's DRA driver as the publisher
+    count: int | None = field(default=None, compare=False)  # a new one only changes what is reported
 
 
 @dataclass(frozen=True)

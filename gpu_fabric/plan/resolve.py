@@ -30,7 +30,8 @@ def _group(pool: PoolKeys) -> GpuGroup:
     publisher, offered = PUBLISHERS[roles.publisher(pool)], resources.resources(pool)
     layout = pool.device_plugin.partitions
     return GpuGroup(
-        devices=pool.devices,
+        devices=pool.devices.model_copy(update={"count": None}),
+        count=pool.devices.count,
         workload=pool.workload,
         fabric_mode=roles.fabric_mode(pool),
         binder=roles.binder(pool),

@@ -19,6 +19,10 @@ DRAINING_TAINT = f"{GROUP}/draining"  # keeps new work away from a publisher tha
 RESOURCES_ANNOTATION = f"{GROUP}/resources"
 # On a Node: the GPU Operator's labels as they were before we took the node over, as JSON.
 OPERATOR_LABELS_ANNOTATION = f"{GROUP}/operator-labels.v1"
+# On a Node, followed by a GPU's address with dashes for colons: why an administrator has cordoned that GPU.
+CORDON_ANNOTATION_PREFIX = f"cordon.v1.{GROUP}/"
+# Likewise: the node need not have that GPU while it is gone from the bus.
+RETIRED_ANNOTATION_PREFIX = f"retired.v1.{GROUP}/"
 # On a GpuNode: its change has begun. "paced" if it counts against maxUnavailable, else "unpaced".
 CHANGING_ANNOTATION = f"{GROUP}/changing"
 # On a pod template or an inline object: a digest of what was declared.

@@ -72,6 +72,8 @@ class DeviceSelection(Model):
     """GPUs by PCI address, such as 0000:3b:00.0."""
     allow_boot_display: Annotated[bool, OnChange.DRAIN, OUTPUT] = False
     """Also take a card that shows the host's console, which then goes dark."""
+    count: Annotated[Annotated[WholeNumber, Field(ge=1, le=64)] | None, OnChange.LIVE, OUTPUT] = None
+    """How many GPUs each node must have. Unset, a node is held to the most that it has shown."""
 
     cel_rules: ClassVar = (
         CelRule("!(has(self.ids) && has(self.addresses))", _BOTH_SELECTIONS),
@@ -83,6 +85,10 @@ class DeviceSelection(Model):
     def problems(self) -> Iterator[Problem]:
         if self.ids is not None and self.addresses is not None:
             yield Problem((), _BOTH_SELECTIONS)
+        if self.count and self.addresses and self.count > len(self.addresses):
+            yield Problem(
+                ("count",), f"is more than the {len(self.addresses)} addresses can give; lower it", self.count
+            )
         for key, listed in (("ids", self.ids), ("addresses", self.addresses)):
             if listed == ():
                 yield Problem((key,), _EMPTY_SELECTION, [])

@@ -33,6 +33,7 @@ CHANGES = {
     "devices.ids": (VMS, ["10de:2330"]),
     "devices.addresses": (VMS, ["0000:3b:00.0"]),
     "devices.allowBootDisplay": (VMS, True),
+    "devices.count": (VMS, 8),
     "devicePlugin.enabled": (VMS, False),
     "devicePlugin.resourceName": (VMS, "a.io/gpu"),
     "devicePlugin.partitions": (SHARED_VMS, [4, 4]),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from gpu_fabric.api.gpu_node import Intent, Phase
+from gpu_fabric.api.gpu_node import GpuState, Intent, Phase
 from gpu_fabric.api.status import ReportedReason
 from gpu_fabric.api.views.base import ConditionView, Data, View, conditions_of, list_at, metadata_of, without_status
 
@@ -21,6 +21,13 @@ class DeviceView:
     numa_node: int | None
     selected: bool
     holder: str | None
+    # An agent of the first release reports none of these.
+    state: GpuState | None = None
+    reason: ReportedReason | None = None
+    message: str | None = None
+    since: str | None = None
+    uuid: str | None = None
+    serial: str | None = None
 
 
 class PartitionView(NamedTuple):
@@ -120,4 +127,10 @@ def _device(data: Data) -> DeviceView:
         numa_node=data.get("numaNode"),
         selected=data.get("selected", False),
         holder=data.get("holder"),
+        state=data.get("state"),
+        reason=data.get("reason"),
+        message=data.get("message"),
+        since=data.get("since"),
+        uuid=data.get("uuid"),
+        serial=data.get("serial"),
     )
