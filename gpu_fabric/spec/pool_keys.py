@@ -17,6 +17,7 @@ from gpu_fabric.spec.base.marks import (
 from gpu_fabric.spec.base.model import CelRule, Model
 from gpu_fabric.spec.base.values import (
     LABEL_KEY_PATTERN,
+    GpuCount,
     LabelKey,
     LabelValue,
     PciAddresses,
@@ -72,7 +73,7 @@ class DeviceSelection(Model):
     """GPUs by PCI address, such as 0000:3b:00.0."""
     allow_boot_display: Annotated[bool, OnChange.DRAIN, OUTPUT] = False
     """Also take a card that shows the host's console, which then goes dark."""
-    count: Annotated[Annotated[WholeNumber, Field(ge=1, le=64)] | None, OnChange.LIVE, OUTPUT] = None
+    count: Annotated[GpuCount | None, OnChange.LIVE, OUTPUT] = None
     """How many GPUs each node must have. Unset, a node is held to the most that it has shown."""
 
     cel_rules: ClassVar = (
