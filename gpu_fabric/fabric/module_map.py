@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -44,9 +44,9 @@ class ModuleMap:
             return empty
         if stored is None:
             return empty
-        if stored.boot_id == empty.boot_id and empty.gpus.items() <= stored.gpus.items():
-            # A GPU that falls off the bus renumbers nothing, and the others may be in use.
-            return cls(stored.machine, stored.boot_id, stored.gpus, stored.modules)
+        if stored.boot_id == empty.boot_id and all(stored.gpus.get(a, id_) == id_ for a, id_ in empty.gpus.items()):
+            # A GPU that leaves the bus or comes back renumbers nothing, and the others may be in use.
+            return cls(stored.machine, stored.boot_id, {**stored.gpus, **empty.gpus}, stored.modules)
         same_hardware = (stored.machine, stored.gpus) == (empty.machine, empty.gpus)
         return replace(empty, modules=stored.modules) if same_hardware else empty
 
@@ -56,9 +56,9 @@ class ModuleMap:
     def unknown(self, inventory: Inventory) -> list[Function]:
         return [gpu for gpu in board_gpus(inventory) if gpu.address not in self.modules.values()]
 
-    def with_reading(self, driver: Driver) -> Self:
-        """Add what the driver says now. If that contradicts this map, only the reading is kept."""
-        done = driver.run("nvidia-smi", "-q")
+    def with_reading(self, driver: Driver, only: Collection[str] = ()) -> Self:
+        """Add what the driver says now, of all GPUs or `only` those. If that contradicts this map, it replaces it."""
+        done = driver.run(*query(only))
         read = {address: module for address, module in parse_query(done.stdout).items() if address in self.gpus}
         if done.returncode and not read:
             message = f"`nvidia-smi -q` failed: {said(done)}. Look for NVRM errors in the kernel log."
@@ -94,11 +94,21 @@ def board_gpus(inventory: Inventory) -> list[Function]:
     return [gpu for gpu in inventory.gpus if gpu.id == models[0][0]]
 
 
+def query(only: Collection[str] = ()) -> list[str]:
+    """The command that describes the driver's GPUs. One dead GPU can fail it for all, unless `only` leaves that out."""
+    return ["nvidia-smi", "-q", *(["-i", ",".join(sorted(only))] if only else [])]
+
+
+def query_sections(output: str) -> dict[str, str]:
+    """What that command says of each GPU, by address."""
+    _, *parts = _GPU_HEADING.split(output)
+    return dict(zip(map(normalize_address, parts[::2]), parts[1::2], strict=True))
+
+
 def parse_query(output: str) -> dict[str, int]:
     """The module ID by address, from `nvidia-smi -q`. A GPU that shows none is left out."""
-    _, *parts = _GPU_HEADING.split(output)
-    fields = (_MODULE_FIELD.search(section) for section in parts[1::2])
-    return {normalize_address(address): int(m[1]) for address, m in zip(parts[::2], fields, strict=True) if m}
+    fields = {address: _MODULE_FIELD.search(section) for address, section in query_sections(output).items()}
+    return {address: int(found[1]) for address, found in fields.items() if found}
 
 
 def _is_valid(modules: list[int]) -> bool:
