@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
+import zlib
+from collections.abc import Sequence
 
 from gpu_fabric.fabric import nvfm
 from gpu_fabric.lab.hardware.kernel_host import KernelHost
@@ -50,18 +53,37 @@ def load_umad(host: KernelHost) -> None:
     host.path("sys/module/ib_umad").mkdir(exist_ok=True)
 
 
-def query(host: KernelHost) -> Result:
-    """`nvidia-smi -q`, which sees only the GPUs that are on nvidia."""
+def query(host: KernelHost, arguments: Sequence[str] = ()) -> Result:
+    """`nvidia-smi -q [-i ADDRESS,...]`, which sees only the GPUs that are on nvidia. A dead one fails it for all."""
     with locked(host) as state:
         module_ids = boards.module_ids(host.layout) | state.module_ids
+    asked = arguments[1].split(",") if arguments else _visible(host)
+    if not asked or not set(asked) <= set(_visible(host)):
+        return _NO_DEVICES
+    if dead := [address for address in asked if _reads_all_ones(host, address)]:
+        return 255, f"Unable to determine the device handle for GPU{dead[0].upper()}: Unknown Error\n", ""
     sections = [
         f"GPU 0000{address.upper()}\n    Product Name                          : {host.layout.model}\n"
-        f"    Platform Info\n        Module Id                         : {module_ids[address] or 'N/A'}\n"
+        f"{_identity(host, address)}"
+        f"    Platform Info\n        Chassis Serial Number             : N/A\n"
+        f"        Module Id                         : {module_ids[address] or 'N/A'}\n"
         f"    PCI\n        Bus Id                            : 0000{address.upper()}\n\n"
-        for address in _visible(host)
+        for address in asked
     ]
-    heading = f"\n==============NVSMI LOG==============\n\nAttached GPUs : {len(sections)}\n"
-    return (0, heading + "".join(sections), "") if sections else _NO_DEVICES
+    heading = f"\n==============NVSMI LOG==============\n\nAttached GPUs : {len(_visible(host))}\n"
+    return 0, heading + "".join(sections), ""
+
+
+def _reads_all_ones(host: KernelHost, address: str) -> bool:
+    config = host.path(f"sys/bus/pci/devices/{address}/config")
+    return config.exists() and config.read_bytes()[4:6] == b"\xff\xff"
+
+
+def _identity(host: KernelHost, address: str) -> str:
+    """The UUID that the driver shows in /proc, and a serial number that follows from it. A GeForce has none."""
+    found = re.search(r"GPU-\S+", host.read(f"proc/driver/nvidia/gpus/{address}/information") or "")
+    serial = f"165{zlib.crc32(found[0].encode()):010}" if found and "GeForce" not in host.layout.model else "N/A"
+    return f"    {'Serial Number':38}: {serial}\n    {'GPU UUID':38}: {found[0] if found else 'N/A'}\n"
 
 
 def reset(host: KernelHost) -> Result:
