@@ -200,6 +200,12 @@ class Reason(StrEnum):
         "Its configuration space keeps reading as all ones",
         "Once it is idle, power-cycle the node",
     )
+    GPU_NOT_ANSWERING = (
+        "GpuNotAnswering",
+        "progressing",
+        "A GPU that is not yet in service reads as all ones, as it may during a reset",
+        "After a minute it counts as faulty",
+    )
     FATAL_PCIE_ERROR = (
         "FatalPcieError",
         "warning",
@@ -543,7 +549,7 @@ class Reason(StrEnum):
     FRAMEBUFFER = (
         "Framebuffer",
         "failed",
-        "The firmware's framebuffer lies in the memory of a GPU that is not VGA class",
+        "The firmware's framebuffer lies in the card's memory, and vfio will not evict it",
         "Choose another display, or boot with `initcall_blacklist=sysfb_init`",
     )
     RESERVED_REGION = (
@@ -564,16 +570,16 @@ class Reason(StrEnum):
         "Something on the host has claimed part of the card's memory",
         "Remove what `/proc/iomem` names there",
     )
-    NO_CACHE_COHERENCY = (
-        "NoCacheCoherency",
-        "failed",
-        "The IOMMU is not cache-coherent for this card, which vfio requires",
-        "Check the platform's firmware",
-    )
     JOURNAL_LOST = (
         "JournalLost",
         "warning",
-        "Functions that we had bound were missing from the journal, and are recorded again",
+        "The journal was lost or damaged. What we had bound is recorded again",
+    )
+    BAR_UNASSIGNED = (
+        "BarUnassigned",
+        "failed",
+        "The kernel found no address space for one of the card's BARs",
+        "Enable Above 4G Decoding in the firmware, or boot with `pci=realloc`",
     )
     KERNEL_MODESET = "KernelModeset", "failed", "`nvidia_drm` has it with `modeset=1`", "`modprobe -r nvidia_drm`"
     DRIVER_MISSING = (
@@ -619,7 +625,11 @@ class Reason(StrEnum):
         "A GPU is on `nvidia` with its audio on vfio, which crashes some hosts",
         "Take the audio ID out of `ids=`, or `unbind` that function",
     )
-    BEGAN_ON_VFIO = "BeganOnVfio", "warning", "`restore` left a GPU on vfio, where it was found"
+    BEGAN_ON_VFIO = (
+        "BeganOnVfio",
+        "warning",
+        "`restore` or a release left a GPU on vfio, where it was found",
+    )
     HOST_DRIVER_MISSING = (
         "HostDriverMissing",
         "warning",
@@ -644,7 +654,12 @@ class Reason(StrEnum):
         "The group holds a foreign device with no host driver. It was left alone, and must stay without one",
     )
     NO_KVM = "NoKvm", "warning", "`doctor` found no `/dev/kvm`"
-    NO_INTERRUPT_REMAPPING = "NoInterruptRemapping", "warning", "`doctor` found interrupt remapping off"
+    NO_INTERRUPT_REMAPPING = (
+        "NoInterruptRemapping",
+        "failed",
+        "Interrupt remapping is off, so the kernel gives no device to a VM",
+        "Enable it in the firmware, and take `intremap=off` off the kernel command line",
+    )
     NOT_ROOT = "NotRoot", "warning", "Holders are hidden from the user who ran `doctor`"
 
     # The driver and Fabric Manager.
