@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from gpu_fabric.clock import Clock
 from gpu_fabric.controller.metrics import ControllerMetrics
@@ -59,7 +60,7 @@ class Controller:
 
     @property
     def ready(self) -> bool:
-        return all(informer.current for informer in self._informers.values())
+        return all(informer.current or informer.absent for informer in self._informers.values())
 
     def stop(self) -> None:
         self._stopping = True
@@ -95,7 +96,9 @@ class Controller:
         """Reconcile once. Returns how soon to look again even if no event comes."""
         began = self._clock.monotonic()
         views = {field: informer.objects() for field, informer in self._informers.items()}
-        result = self._reconciler.reconcile(snapshot_of(self._api, self._clock.time(), views), self._refused)
+        missing = tuple(each.kind.name for each in self._informers.values() if each.absent and not each.current)
+        snapshot = replace(snapshot_of(self._api, self._clock.time(), views), monotonic=began, missing_kinds=missing)
+        result = self._reconciler.reconcile(snapshot, self._refused)
         planning = self._clock.monotonic() - began
         self.metrics.passes.observe(planning)
         self._log_new(result.faults)

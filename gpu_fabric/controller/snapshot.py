@@ -19,7 +19,9 @@ from gpu_fabric.api.views.pool import DeclarationView, GpuPoolView
 class Snapshot:
     """The watched objects by name, at one moment. Pods and DaemonSets are ours only, and slices NVIDIA's."""
 
-    now: float
+    now: float  # for timestamps only
+    monotonic: float = 0.0  # for deadlines, which no setting of a clock may move
+    missing_kinds: tuple[str, ...] = ()  # those of ours whose CRD is gone
     pools: Mapping[str, GpuPoolView] = field(default_factory=dict)
     policies: Mapping[str, DeclarationView] = field(default_factory=dict)
     dra_drivers: Mapping[str, DeclarationView] = field(default_factory=dict)

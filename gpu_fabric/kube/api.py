@@ -1,7 +1,6 @@
 """Requests to the API server."""
 
 import json
-import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ from gpu_fabric.kube.kinds import Kind, kind_of
 
 Object = dict[str, Any]
 
+WATCH_GRACE_SECONDS = 10  # how late a server may be in ending a watch
+
 _REQUEST_SECONDS = 20
-_WATCH_SECONDS = (300, 600)
 _PAGE_SIZE = 500
 
 
@@ -66,12 +66,13 @@ class Api:
                 return
             params["continue"] = page["metadata"]["continue"]
 
-    def watch(self, kind: Kind, version: str, namespace: str = "", **selectors: str) -> Iterator[tuple[str, Object]]:
-        """Events after `version`, until the server ends the watch."""
-        seconds = random.randint(*_WATCH_SECONDS)
+    def watch(
+        self, kind: Kind, version: str, namespace: str = "", *, seconds: int = 300, **selectors: str
+    ) -> Iterator[tuple[str, Object]]:
+        """Events after `version`, until the server ends the watch, which it is asked to do after `seconds`."""
         params = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         # A connection that outlives the server's own limit is dead, whatever TCP believes.
-        timeout = httpx2.Timeout(_REQUEST_SECONDS, read=seconds + _REQUEST_SECONDS)
+        timeout = httpx2.Timeout(_REQUEST_SECONDS, read=seconds + WATCH_GRACE_SECONDS)
         try:
             with self._http.stream("GET", kind.path(namespace), params=params | selectors, timeout=timeout) as response:
                 _raise_for_status(response)

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from gpu_fabric.clock import Clock
-from gpu_fabric.kube.api import Api, ApiError, Object
+from gpu_fabric.kube.api import WATCH_GRACE_SECONDS, Api, ApiError, Object
 from gpu_fabric.kube.kinds import Kind
 
 _log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.2
 _LAST_RETRY_SECONDS = 5.0
-_ABSENT_KIND_SECONDS = 10.0
+_ABSENT_SECONDS = 10.0
+_MISSING_SECONDS = 1.0  # an update that restores a CRD reads the pools soon after
 _DELETE_SECONDS = 2.0
+# Short, since only the end of a watch tells a quiet server from one that is cut off.
+_WATCH_SECONDS = (15, 20)
 
 _T = TypeVar("_T")
 
@@ -28,7 +31,7 @@ class _Cached(NamedTuple):
 
 
 class Informer(Generic[_T]):
-    """A cache of one kind. It lists, then watches; after any break, it lists again.
+    """A cache of one kind. It lists, then watches; after any break, or 30 s of silence, it lists again.
 
     Objects are keyed by name, or by namespace/name when the informer spans namespaces. Readers must not change them.
     `trim` makes what is kept of each, such as a view, and a change that it hides wakes nobody.
@@ -87,9 +90,12 @@ class Informer(Generic[_T]):
         self._selectors = selectors
         self._cache: dict[str, _Cached] = {}
         self._version = 0
+        self._listing = False
+        self._remembered: dict[str, _Cached] = {}  # our own writes during a list, which it may be too old for
         self._lock = threading.Condition()
         self._stopped = threading.Event()
         self._current = False
+        self._absent = False
 
     def start(self) -> "Informer[_T]":
         threading.Thread(target=self._run, name=f"watch-{self.kind.plural}", daemon=True).start()
@@ -102,6 +108,11 @@ class Informer(Generic[_T]):
     def current(self) -> bool:
         """False from a break until the next list has arrived."""
         return self._current
+
+    @property
+    def absent(self) -> bool:
+        """Whether the API server does not know the kind. Only an optional one is then `current`."""
+        return self._absent
 
     def objects(self) -> dict[str, _T]:
         with self._lock:
@@ -127,6 +138,8 @@ class Informer(Generic[_T]):
         with self._lock:
             if _version_of(obj) > self._version:
                 self._store(obj)
+                if self._listing:
+                    self._remembered[self._key(obj)] = self._cache[self._key(obj)]
 
     def await_change(self, key: str, uid: str) -> None:
         """Give the watch a moment to show our own delete, for the same reason."""
@@ -138,44 +151,58 @@ class Informer(Generic[_T]):
         with self._lock:
             self._lock.wait_for(shown, _DELETE_SECONDS)
 
+    def _list(self) -> None:
+        with self._lock:
+            self._listing, self._remembered = True, {}
+        listed: dict[str, _Cached] = {}
+        version = 0
+        try:
+            for page in self._api.pages(self.kind, self._namespace, **self._selectors):
+                version = _version_of(page)
+                listed |= {self._key(item): self._cached(item) for item in page["items"]}
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            self._replace({}, 0, absent=True)
+        else:
+            self._replace(listed, version, absent=False)
+
     def _run(self) -> None:
         delay = _FIRST_RETRY_SECONDS
         while not self._stopped.is_set():
             try:
                 self._list()
+                if self._absent:
+                    self._clock.wait(self._stopped, _ABSENT_SECONDS if self._optional else _MISSING_SECONDS)
+                    continue
                 delay = _FIRST_RETRY_SECONDS
                 while not self._stopped.is_set():
                     self._watch()
             except Exception as error:  # if this thread died, its stale copy would pass for current
                 code = error.code if isinstance(error, ApiError) else None
-                if code == 404 and self._optional:
-                    self._replace({}, 0)
-                    self._clock.wait(self._stopped, _ABSENT_KIND_SECONDS)
-                    continue
-                self._current = False
-                if code != 410 and not self._stopped.is_set():  # 410 is routine: the watch has expired
+                self._current = self._absent = False
+                if code != 410 and not self._stopped.is_set():  # 410 is routine: the watch cannot be resumed
                     _log.warning("watching %s: %s", self.kind.plural, error, exc_info=code is None)
                 self._clock.wait(self._stopped, delay * random.uniform(0.5, 1))
                 delay = min(delay * 2, _LAST_RETRY_SECONDS)
 
-    def _list(self) -> None:
-        listed: dict[str, _Cached] = {}
-        version = 0
-        for page in self._api.pages(self.kind, self._namespace, **self._selectors):
-            version = _version_of(page)
-            listed |= {self._key(item): self._cached(item) for item in page["items"]}
-        self._replace(listed, version)
-
-    def _replace(self, listed: dict[str, _Cached], version: int) -> None:
+    def _replace(self, listed: dict[str, _Cached], version: int, *, absent: bool) -> None:
+        """The list wins over whatever was cached before it, since a restore of etcd takes versions back."""
+        current = self._optional or not absent
         with self._lock:
-            listed |= {key: each for key, each in self._cache.items() if each.version > version > 0 and key in listed}
-            changed = listed != self._cache or not self._current
-            self._cache, self._version, self._current = listed, version, True
+            listed |= {key: each for key, each in self._remembered.items() if each.version > version > 0}
+            changed = (listed, current, absent) != (self._cache, self._current, self._absent)
+            if changed and not current:
+                _log.warning("watching %s: the API server does not know this kind", self.kind.plural)
+            self._cache, self._version, self._current, self._absent = listed, version, current, absent
+            self._listing, self._remembered = False, {}
         if changed:
             self._on_change()
 
     def _watch(self) -> None:
-        for event, obj in self._api.watch(self.kind, str(self._version), self._namespace, **self._selectors):
+        seconds, began = random.randint(*_WATCH_SECONDS), self._clock.monotonic()
+        events = self._api.watch(self.kind, str(self._version), self._namespace, seconds=seconds, **self._selectors)
+        for event, obj in events:
             if self._stopped.is_set():
                 return
             with self._lock:
@@ -185,6 +212,10 @@ class Informer(Generic[_T]):
                 self._lock.notify_all()
             if changed:
                 self._on_change()
+        # A server whose etcd was restored accepts a version from the lost history, and then stays silent. Only one
+        # that ended the watch when asked, and just now, cannot have been restored since.
+        if not seconds - 1 <= self._clock.monotonic() - began <= seconds + WATCH_GRACE_SECONDS:
+            raise ApiError(410, "the watch did not end on time")
 
     def _forget(self, obj: Object) -> bool:
         known = self._cache.get(self._key(obj))

@@ -25,6 +25,12 @@ CORDON_ANNOTATION_PREFIX = f"cordon.v1.{GROUP}/"
 RETIRED_ANNOTATION_PREFIX = f"retired.v1.{GROUP}/"
 # On a GpuNode: its change has begun. "paced" if it counts against maxUnavailable, else "unpaced".
 CHANGING_ANNOTATION = f"{GROUP}/changing"
+# On a GpuNode, as FIRST-LAST: generations that differ only in cordoned and retired GPUs.
+GENERATIONS_ANNOTATION = f"{GROUP}/generations.v1"
+# On a GpuNode: the UID of the Node that those GPUs were copied from.
+COPIED_FROM_ANNOTATION = f"{GROUP}/copied-from.v1"
+# On an agent's pod: it understands those keys. One of the first release refuses them.
+KNOWS_CORDONS_ANNOTATION = f"{GROUP}/knows-cordons"
 # On a pod template or an inline object: a digest of what was declared.
 REVISION_ANNOTATION = f"{GROUP}/revision"
 # On the namespace, followed by a digest: the component and stack that own the installation.

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from gpu_fabric.api.gpu_node import GpuState, Intent, Phase
 from gpu_fabric.api.status import ReportedReason
 from gpu_fabric.api.views.base import ConditionView, Data, View, conditions_of, list_at, metadata_of, without_status
+from gpu_fabric.spec import names
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,8 @@ class GpuNodeView(View):
     intent: Intent
     pool_name: str
     pool: Data  # as stored, which another release may have written
+    cordons: Mapping[str, str]  # the administrator's words, by address
+    retired: Mapping[str, str]
     report: AgentReport
     _source: Data = field(compare=False, repr=False)
 
@@ -74,6 +77,8 @@ class GpuNodeView(View):
             intent=spec["intent"],
             pool_name=spec["pool"]["name"],
             pool=spec["pool"],
+            cordons=_notes(spec, "cordons"),
+            retired=_notes(spec, "retired"),
             report=_report(obj, details),
             _source=without_status(obj),
         )
@@ -83,10 +88,24 @@ class GpuNodeView(View):
         """Without conditions, devices and partitions. They are most of a status, and the controller reads none."""
         return cls.of(obj, details=False)
 
-    def replacement(self, pool: Data, intent: Intent, annotations: Mapping[str, str]) -> Data:
-        """The whole object with another spec. It needs no status, which only the status subresource changes."""
+    @property
+    def asked_since(self) -> int:
+        """The first generation with this pool and intent. Later ones differ only in cordoned and retired GPUs."""
+        first, _, last = self.annotations.get(names.GENERATIONS_ANNOTATION, "").partition("-")
+        return int(first) if last == str(self.generation) and first.isdecimal() else self.generation
+
+    def replacement(self, changes: Data, annotations: Mapping[str, str]) -> Data:
+        """The whole object with `changes` to its spec, where an empty value drops its key.
+
+        It needs no status, which only the status subresource changes.
+        """
         metadata = self._source["metadata"] | {"annotations": annotations}
-        return self._source | {"metadata": metadata, "spec": {"pool": pool, "intent": intent}}
+        spec = {key: value for key, value in (self._source["spec"] | changes).items() if value}
+        return self._source | {"metadata": metadata, "spec": spec}
+
+
+def _notes(spec: Data, key: str) -> dict[str, str]:
+    return {each["address"]: each.get("reason", "") for each in list_at(spec, key)}
 
 
 def _report(obj: Data, details: bool) -> AgentReport:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from gpu_fabric.api import cordons
 from gpu_fabric.api.views.base import Data, View, at, condition_of, list_at, metadata_of
 from gpu_fabric.spec import names
+
+_OUR_ANNOTATIONS = (f"{names.GROUP}/", *cordons.PREFIXES.values())
 
 
 class Taint(NamedTuple):
@@ -32,7 +35,7 @@ class NodeView(View):
     @classmethod
     def of(cls, obj: Data, resource_prefix: str = "") -> Self:
         metadata, ready = metadata_of(obj), condition_of(obj, "Ready")
-        metadata["annotations"] = {k: v for k, v in metadata["annotations"].items() if k.startswith(f"{names.GROUP}/")}
+        metadata["annotations"] = {k: v for k, v in metadata["annotations"].items() if k.startswith(_OUR_ANNOTATIONS)}
         allocatable = at(obj, "status", "allocatable") or {}
         return cls(
             **metadata,

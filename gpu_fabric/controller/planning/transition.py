@@ -179,7 +179,9 @@ class Transition:
         annotations = {key: value for key, value in gpu_node.annotations.items() if key != names.CHANGING_ANNOTATION}
         if changing:  # only a node that offered GPUs when its change began takes up a turn
             annotations[names.CHANGING_ANNOTATION] = "paced" if self.state.takes_turn else "unpaced"
-        return write("replace", gpu_node, gpu_node.replacement(pool or gpu_node.pool, intent, annotations))
+        return write(
+            "replace", gpu_node, gpu_node.replacement({"pool": pool or gpu_node.pool, "intent": intent}, annotations)
+        )
 
     def _label(self, intent: Intent, opt_out_for: ResolvedPool | None = None) -> list[Write]:
         current = self.state.current

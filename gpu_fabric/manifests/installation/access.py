@@ -143,6 +143,7 @@ def agent_access(installation: Installation) -> dict[str, Object]:
     rules = [
         rule(names.GROUP, ["gpunodes"], _READ),
         rule(names.GROUP, ["gpunodes/status"], "update"),
+        rule("", ["nodes"], f"get {_READ}"),  # to read its own offer back; RBAC cannot narrow that to one Node
         rule("", ["nodes/status"], "patch"),
         scc_rule("privileged"),
     ]
