@@ -31,7 +31,7 @@ class HostError(Exception):
 
 
 class BlockedError(Exception):
-    """A read or write passed its deadline. It cannot be cancelled, and goes on in a child process."""
+    """A read or write passed its deadline. It cannot be cancelled, and goes on in a child process or a thread."""
 
 
 class Host:
@@ -45,17 +45,18 @@ class Host:
         self._worker: socket.socket | None = None
         self._idle_children: list[socket.socket] = []
         self._worker_lock = threading.Lock()
+        self._late_reads: dict[str, threading.Thread] = {}
 
     def path(self, relative: str) -> Path:
         return self.root / relative.lstrip("/")
 
-    def read(self, relative: str) -> str | None:
-        """A file's text without the space around it, or None if it cannot be read."""
+    def read(self, relative: str, *, limit: int = sys.maxsize) -> str | None:
+        """A file's text without the space around it, or None if it cannot be read. `limit` is in bytes."""
         try:
             descriptor = os.open(self._prefix + relative, os.O_RDONLY)
             try:
                 data = b""
-                while chunk := os.read(descriptor, 65536):
+                while chunk := os.read(descriptor, min(65536, limit - len(data))):
                     data += chunk
             finally:
                 os.close(descriptor)
@@ -63,10 +64,36 @@ class Host:
             return None
         return data.decode(errors="replace").strip()
 
+    def read_register(self, relative: str, offset: int, size: int, *, timeout: float) -> bytes | None:
+        """Just these bytes of a file that asks a device, or None if it cannot be read.
+
+        Raises BlockedError after `timeout`, and at once while an earlier read of the file has not returned.
+        """
+        if (earlier := self._late_reads.get(relative)) and earlier.is_alive():
+            raise BlockedError(relative)
+        result = []
+
+        def read() -> None:
+            with contextlib.suppress(OSError), open(self._prefix + relative, "rb", buffering=0) as file:
+                result.append(os.pread(file.fileno(), size, offset))
+
+        # A thread will do, where a bind needs a child: the kernel gives up on a device by itself.
+        thread = threading.Thread(target=read, name="gpu-fabric-register", daemon=True)
+        thread.start()
+        thread.join(timeout)
+        if thread.is_alive():
+            self._late_reads[relative] = thread
+            raise BlockedError(relative)
+        return result[0] if result else None
+
     def link(self, relative: str) -> str | None:
         """The last part of a symbolic link's target, or None if there is no link."""
+        target = self.link_target(relative)
+        return target and target.rstrip("/").rpartition("/")[2]
+
+    def link_target(self, relative: str) -> str | None:
         try:
-            return os.readlink(self._prefix + relative).rstrip("/").rpartition("/")[2]
+            return os.readlink(self._prefix + relative)
         except OSError:
             return None
 

@@ -11,7 +11,6 @@ from gpu_fabric.pci.inventory import DEVICES, Function, Inventory, Kind, is_vfio
 from gpu_fabric.pci.report import Notice, Reason
 
 _IOMMU_SWITCHED_OFF = ("intel_iommu=off", "amd_iommu=off", "iommu=off")
-_FRAMEBUFFERS = ("BOOTFB", "efifb", "vesafb", "simplefb", "simpledrm", "simple-framebuffer")
 
 
 def why_no_iommu(host: Host) -> str:
@@ -40,7 +39,8 @@ def isolation(host: Host, inventory: Inventory, functions: Sequence[Function]) -
     if any(function.group is None for function in functions):
         for function in functions:
             if function.is_primary:
-                yield Notice(function.address, Reason.NO_IOMMU, why_no_iommu(host))
+                mode = " vfio has it in no-IOMMU mode, which no VM can use." if function.on_vfio else ""
+                yield Notice(function.address, Reason.NO_IOMMU, why_no_iommu(host) + mode)
         return
     for other in outsiders(inventory, functions):
         if card := inventory.card_of(other.address):
@@ -77,12 +77,7 @@ def leaving_host(host: Host, function: Function, *, allow_boot_display: bool) ->
     """Why a function that is not on vfio must stay as it is."""
     address = function.address
     if function.enabled_vfs:
-        yield Notice(
-            address,
-            Reason.VFS_ENABLED,
-            f"It has {function.enabled_vfs} SR-IOV virtual functions enabled. Stop what uses them, then write 0 to "
-            f"/{DEVICES}/{address}/sriov_numvfs (for vGPU: /usr/lib/nvidia/sriov-manage -d {address}).",
-        )
+        yield vfs_enabled(function)
     if function.boot_display and not allow_boot_display:
         yield Notice(
             address,
@@ -103,28 +98,14 @@ def leaving_host(host: Host, function: Function, *, allow_boot_display: bool) ->
         )
 
 
-def framebuffers(host: Host) -> dict[str, str]:
-    """The firmware framebuffers that lie in a function's memory, by that function's address."""
-    found = {}
-    parents: list[tuple[int, str]] = []
-    for line in (host.read("proc/iomem") or "").splitlines():
-        depth, name = len(line) - len(line.lstrip()), line.partition(" : ")[2].strip()
-        parents = [parent for parent in parents if parent[0] < depth]
-        if parents and name.startswith(_FRAMEBUFFERS):
-            found[parents[-1][1]] = name
-        parents.append((depth, name))
-    return found
-
-
-def leftover_framebuffer(function: Function, found: Mapping[str, str]) -> Iterator[Notice]:
-    # vfio-pci evicts the framebuffer of a VGA-class function by itself.
-    if function.address in found and not function.class_code.startswith("0300"):
-        yield Notice(
-            function.address,
-            Reason.FRAMEBUFFER,
-            f"The firmware's framebuffer ({found[function.address]}) lies in its memory, so a VM could not map it. "
-            "Choose another primary display in the firmware, or boot with initcall_blacklist=sysfb_init.",
-        )
+def vfs_enabled(function: Function) -> Notice:
+    address = function.address
+    return Notice(
+        address,
+        Reason.VFS_ENABLED,
+        f"It has {function.enabled_vfs} SR-IOV virtual functions enabled. Stop what uses them, then write 0 to "
+        f"/{DEVICES}/{address}/sriov_numvfs (for vGPU: /usr/lib/nvidia/sriov-manage -d {address}).",
+    )
 
 
 def in_use(inventory: Inventory, found: Iterable[Holder]) -> Iterator[Notice]:

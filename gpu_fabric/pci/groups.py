@@ -18,12 +18,19 @@ class UsableGroup(NamedTuple):
     cdevs: tuple[str, ...]  # "/dev/vfio/devices/vfioX", on kernels that have them
 
 
-def usable_groups(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[UsableGroup]:
-    """The groups of `addresses` that read back as viable, with those functions on vfio and the device node present."""
+def usable_groups(
+    host: Host, inventory: Inventory, addresses: Iterable[str], *, exclusive: bool = False
+) -> list[UsableGroup]:
+    """The groups of `addresses` that read back as viable, with those functions on vfio and the device node present.
+
+    A VM gets its whole group. So with `exclusive`, a group with a GPU or NVSwitch beyond `addresses` is left out.
+    """
     wanted = {address for address in addresses if address in inventory.functions}
     usable = []
     for number, members in inventory.groups.items():
         if wanted.isdisjoint(member.address for member in members) or any(member.stuck for member in members):
+            continue
+        if exclusive and any(member.is_primary and member.address not in wanted for member in members):
             continue
         now = [function for member in members if (function := read_function(host, member.address))]
         if len(now) < len(members) or not host.exists(f"dev/vfio/{number}"):

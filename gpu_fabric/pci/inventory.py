@@ -163,7 +163,7 @@ def read_function(host: Host, address: str, stuck: bool = False) -> Function | N
         kind=kind,
         driver=driver,
         group=_isolating_group(host, folder, driver),
-        numa=_natural(host.read(f"{folder}/numa_node")),
+        numa=natural(host.read(f"{folder}/numa_node")),
         cdev=next(iter(host.names(f"{folder}/vfio-dev")), None) if is_vfio(driver) else None,
         boot_display=class_code.startswith("0300") and host.read(f"{folder}/boot_vga") == "1",
         enabled_vfs=0 if stuck or kind is Kind.BRIDGE else _enabled_vfs(host, folder),
@@ -171,7 +171,13 @@ def read_function(host: Host, address: str, stuck: bool = False) -> Function | N
     )
 
 
-def _natural(text: str | None) -> int | None:
+def bridges_above(host: Host, address: str) -> list[str]:
+    """The bridges between a function and its root complex, nearest first."""
+    parts = (host.link_target(f"{DEVICES}/{address}") or "").split("/")
+    return [part for part in reversed(parts) if part != address and _SYSFS_ADDRESS.fullmatch(part)]
+
+
+def natural(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() else None
 
 
@@ -185,7 +191,7 @@ def _enabled_vfs(host: Host, folder: str) -> int:
 def _isolating_group(host: Host, folder: str, driver: str | None) -> int | None:
     if is_vfio(driver) and host.read(f"{folder}/iommu_group/name") == "vfio-noiommu":
         return None
-    return _natural(host.link(f"{folder}/iommu_group"))
+    return natural(host.link(f"{folder}/iommu_group"))
 
 
 def _kind(host: Host, folder: str, vendor: str, class_code: str) -> Kind:

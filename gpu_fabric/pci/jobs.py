@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from enum import Enum, auto
 
 from gpu_fabric.host import Host
-from gpu_fabric.pci import checks, drivers
+from gpu_fabric.pci import checks, drivers, vfio_rules
 from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
 from gpu_fabric.pci.journal import JournalEntry
 from gpu_fabric.pci.report import Notice, Reason
@@ -52,14 +52,13 @@ class JobBuilder:
     def bind(self, selection: Selection) -> Collection[str]:
         """Add the jobs that put a selection on vfio, and return its addresses."""
         addresses = set(self._select(selection))
-        framebuffers = None
+        rules = vfio_rules.Rules(self._host, self._inventory)
         for unit in checks.units(self._inventory, addresses):
             job = Job(Purpose.BIND, unit, {function.address: self._vfio_driver(function) for function in unit})
             refusals = list(checks.isolation(self._host, self._inventory, unit))
+            refusals += rules.against(unit) if job.moving else ()
             for function in job.moving:
                 if not function.on_vfio:
-                    framebuffers = checks.framebuffers(self._host) if framebuffers is None else framebuffers
-                    refusals += checks.leftover_framebuffer(function, framebuffers)
                     refusals += self._leaving_host(function, selection)
             if not refusals:
                 self.warnings += checks.bind_warnings(self._host, self._inventory, unit)

@@ -9,14 +9,15 @@ from typing import Self
 
 from gpu_fabric.host import LAB_FOLDER, HostError
 from gpu_fabric.lab.hardware import programs, tree
+from gpu_fabric.lab.hardware.faults import BreakableHost
 from gpu_fabric.lab.hardware.kernel import MODULES, State
-from gpu_fabric.lab.hardware.kernel_host import Hold, KernelHost, Write
+from gpu_fabric.lab.hardware.kernel_host import Hold, Write
 from gpu_fabric.lab.hardware.machines import MACHINES, Machine
 
 __all__ = ["Hold", "SimulatedHost", "Write"]
 
 
-class SimulatedHost(KernelHost):
+class SimulatedHost(BreakableHost):
     """A `Host` in a directory tree, which any number of processes can share."""
 
     @classmethod

@@ -1,14 +1,17 @@
 """The simulated kernel: its answers to sysfs writes, and its modules. tests/pci/contract.py holds it to a real one."""
 
+import contextlib
 import errno
 import itertools
 import os
 import re
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpu_fabric.lab.hardware import tree
 from gpu_fabric.lab.hardware.machines import Device, Machine
 from gpu_fabric.lab.hardware.tree import DEVICES, DRIVERS, put, remove
 
@@ -64,6 +67,19 @@ class State:
     faults: list[dict[str, Any]] = field(default_factory=list)
     unplug_requests: list[str] = field(default_factory=list)
     next_pid: int = 1000
+    unreachable: list[str] = field(default_factory=list)
+    leaving: list[str] = field(default_factory=list)  # removed, and in sysfs until their holders let go
+    widths: dict[str, int] = field(default_factory=dict)  # of narrowed links, by address
+    wakes: list[str] = field(default_factory=list)
+    # What the firmware and the hardware do at every boot.
+    absent: list[str] = field(default_factory=list)
+    regions: dict[str, str] = field(default_factory=dict)  # the kind of reserved region, by address
+    claims: dict[str, str] = field(default_factory=dict)  # who has part of a function's memory, by address
+    remapping: bool = True
+
+    def after_reboot(self, iommu: bool) -> "State":
+        kept = ("unplug_requests", "next_pid", "absent", "regions", "claims", "remapping")
+        return State(iommu, self.nvidia_driver, self.vfio_ids, **{name: getattr(self, name) for name in kept})
 
 
 def _fail(code: int) -> OSError:
@@ -117,6 +133,8 @@ class Kernel:
             return
         (self.root / "sys/module" / module).mkdir()
         if "vfio" in module:
+            (self.root / "sys/module/vfio").mkdir(exist_ok=True)
+            put(self.root / "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "N\n")
             put(self.root / "dev/vfio/vfio")
             put(self.root / "dev/iommu")
         if module == "nvidia":
@@ -127,7 +145,7 @@ class Kernel:
             put(self.root / DRIVERS / driver / "bind")
             put(self.root / DRIVERS / driver / "unbind")
             for device in self.machine.devices:
-                if device.address not in self.state.unbinding:
+                if device.address not in self.state.unbinding and self.on_bus(device.address):
                     self._probe(device, [driver])
 
     def unload(self, module: str) -> None:
@@ -158,17 +176,89 @@ class Kernel:
             return "dev/infiniband/umad0"
         raise _fail(errno.ENODEV)
 
+    def admit(self, address: str) -> None:
+        """Fail as the kernel would while a VM takes a function on vfio and maps its memory."""
+        if self.driver(address) not in _VFIO:
+            return
+        if any(self.state.regions.get(member.address) == "direct" for member in self._group(self.devices[address])):
+            raise _fail(errno.EINVAL)
+        unsafe = (self.root / "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts").read_text()
+        if not self.state.remapping and unsafe.strip() != "Y":
+            raise _fail(errno.EPERM)
+        if address in self.state.claims:
+            raise _fail(errno.EBUSY)
+
+    def on_bus(self, address: str) -> bool:
+        return os.path.exists(f"{self.root}/{DEVICES}/{address}")
+
+    def set_answering(self, device: Device, answers: bool) -> None:
+        others = [address for address in self.state.unreachable if address != device.address]
+        self.state.unreachable = others if answers else [*others, device.address]
+        tree.replace(self._folder(device.address) / "config", tree.config(device) if answers else tree.ALL_ONES)
+        self.show_link(device)
+
+    def show_link(self, device: Device) -> None:
+        address = device.address
+        widths = (63, 63) if address in self.state.unreachable else (self.state.widths.get(address), None)
+        for name, width in zip(("current_link_width", "max_link_width"), widths, strict=True):
+            tree.replace(self._folder(address) / name, f"{width or tree.LANES}\n".encode())
+
+    def show_platform(self) -> None:
+        """The interrupt controller, each function's memory, and each IOMMU group's reserved regions."""
+        state, iomem, regions = self.state, [], {}
+        if self.machine.cpu != "grace":
+            controller = "IR-IO-APIC" if state.iommu and state.remapping else "IO-APIC"
+            put(self.root / "proc/interrupts", f"           CPU0\n  9:          0  {controller}    9-fasteoi   acpi\n")
+        for number, device in enumerate(self.machine.devices):
+            if not self.on_bus(device.address):
+                continue
+            start = 0x90000000 + (number << 24)
+            iomem.append(f"{start:08x}-{start + 0xFFFFFF:08x} : {device.address}\n")
+            if name := state.claims.get(device.address):
+                iomem.append(f"  {start:08x}-{start + 0x2FFFFF:08x} : {name}\n")
+            regions.setdefault(device.group, [f"0x{0xFEE00000:016x} 0x{0xFEEFFFFF:016x} msi\n"])
+            if kind := state.regions.get(device.address):
+                regions[device.group].insert(0, f"0x{0x7B800000:016x} 0x{0x7B81FFFF:016x} {kind}\n")
+        tree.replace(self.root / "proc/iomem", "".join(iomem).encode())
+        for group, lines in regions.items() if state.iommu else ():
+            tree.replace(self.root / f"sys/kernel/iommu_groups/{group}/reserved_regions", "".join(lines).encode())
+
+    def remove(self, device: Device, *, holder_lets_go: bool) -> None:
+        """Take a function off the bus. Its driver lets go first, and may have to wait for a holder."""
+        address = device.address
+        self.set_answering(device, False)
+        self.state.leaving.append(address)
+        if holder_lets_go:
+            self._drop_holds(address)
+        if driver := self.driver(address):
+            with contextlib.suppress(WouldBlockError):
+                self._detach(device, driver)
+        self.holds_changed([address])
+
+    def rescan(self, device: Device) -> None:
+        tree.add_device(self.root, self.machine, device, self.state.iommu)
+        self._probe(device, sorted(os.listdir(self.root / DRIVERS)))
+
     def holds_changed(self, addresses: list[str]) -> None:
         for address in addresses:
             held = self._is_held(address)
             if self.driver(address) in _VFIO:
-                self._power(address, held)
+                self._power(address, enabled=held, awake=held)
             if not held and address in self.state.unbinding:
                 self._finish_unbind(self.devices[address], self.state.unbinding.pop(address))
                 self.state.markers = {m: waits for m, waits in self.state.markers.items() if waits != address}
+            if not held and address in self.state.leaving:
+                self.state.leaving.remove(address)
+                self.state.unreachable.remove(address)
+                self.state.widths.pop(address, None)
+                tree.remove_device(self.root, self.machine, self.devices[address])
+                self.show_platform()
+
+    def _folder(self, address: str) -> Path:
+        return tree.folder_of(self.root, self.machine, address)
 
     def _device(self, address: str) -> Device:
-        if address not in self.devices:
+        if address not in self.devices or not self.on_bus(address):
             raise _fail(errno.ENODEV)
         return self.devices[address]
 
@@ -212,13 +302,15 @@ class Kernel:
                 raise _fail(errno.EBUSY)
         elif driver not in _SHARES_GROUP and self._owned_by_vm(device):
             raise _fail(errno.EBUSY)
+        elif driver not in _SHARES_GROUP and address in self.state.unreachable:
+            raise _fail(errno.ENODEV)
         for fault in self.state.faults:
             if fault["address"] == address and fault["driver"] in (None, driver):
                 raise _fail(fault["errno"])
-        folder = self.root / DEVICES / address
+        folder = self._folder(address)
         self._show_nodes(device, driver)
-        (self.root / DRIVERS / driver / address).symlink_to(f"../../devices/{address}")
-        (folder / "driver").symlink_to(f"../../drivers/{driver}")
+        tree.link(self.root / DRIVERS / driver / address, folder)
+        tree.link(folder / "driver", self.root / DRIVERS / driver)
 
     def _owned_by_vm(self, device: Device) -> bool:
         return any(
@@ -235,12 +327,14 @@ class Kernel:
             put(cdevs / f"vfio{number}")
             put(self.root / DEVICES / address / f"vfio-dev/vfio{number}/dev", f"511:{number}\n")
             put(self.root / f"dev/vfio/{device.group}")
+            self._power(address, enabled=False, awake=False)
         elif driver == "nvidia":
-            minor = self._minor(device)
+            minor, unique = self._minor(device), uuid.uuid5(uuid.NAMESPACE_URL, f"{self.root}/{address}")
             put(self.root / f"dev/nvidia{minor}")
             put(
                 self.root / f"proc/driver/nvidia/gpus/{address}/information",
-                f"Model: \t\t {self.machine.model}\nBus Location: \t {address}\nDevice Minor: \t {minor}\n",
+                f"Model: \t\t {self.machine.model}\nGPU UUID: \t GPU-{unique}\n"
+                f"Bus Location: \t {address}\nDevice Minor: \t {minor}\n",
             )
         elif driver == "nvidia-nvswitch":
             put(self.root / f"dev/nvidia-nvswitch{self._minor(device)}")
@@ -256,6 +350,12 @@ class Kernel:
             raise WouldBlockError(address)
         if self.driver(address) != driver:
             raise _fail(errno.ENODEV)
+        if driver in _VFIO and self._is_held(address):
+            self.state.unplug_requests.append(address)
+        self._detach(device, driver)
+
+    def _detach(self, device: Device, driver: str) -> None:
+        address = device.address
         folder = self.root / DEVICES / address
         remove(folder / "driver")
         remove(self.root / DRIVERS / driver / address)
@@ -265,16 +365,17 @@ class Kernel:
             remove(folder / "vfio-dev")
         if self._is_held(address) and driver in (*_VFIO, "nvidia"):
             self.state.unbinding[address] = driver
-            if driver in _VFIO:
-                self.state.unplug_requests.append(address)
             raise WouldBlockError(address)
         # Other drivers let go at once, and leave their users with a dead descriptor.
-        self.state.holds = {pid: [a for a in held if a != address] for pid, held in self.state.holds.items()}
+        self._drop_holds(address)
         self._finish_unbind(device, driver)
+
+    def _drop_holds(self, address: str) -> None:
+        self.state.holds = {pid: [a for a in held if a != address] for pid, held in self.state.holds.items()}
 
     def _finish_unbind(self, device: Device, driver: str) -> None:
         if driver in _VFIO:
-            self._power(device.address, False)
+            self._power(device.address, enabled=False, awake=True)
             if not any(self.driver(member.address) in _VFIO for member in self._group(device)):
                 remove(self.root / f"dev/vfio/{device.group}")
         elif driver == "nvidia":
@@ -286,9 +387,10 @@ class Kernel:
         elif driver == "mlx5_core":
             remove(self.root / f"sys/class/infiniband/mlx5_{self._minor(device)}")
 
-    def _power(self, address: str, on: bool) -> None:
-        put(self.root / DEVICES / address / "enable", f"{int(on)}\n")
-        put(self.root / DEVICES / address / "power/runtime_status", "active\n" if on else "suspended\n")
+    def _power(self, address: str, *, enabled: bool, awake: bool) -> None:
+        put(self.root / DEVICES / address / "enable", f"{int(enabled)}\n")
+        put(self.root / DEVICES / address / "power/runtime_status", "active\n" if awake else "suspended\n")
+        put(self.root / DEVICES / address / "power_state", "D0\n" if awake else "D3hot\n")
 
 
 def _same_sort(one: Device, other: Device) -> bool:

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -63,10 +64,9 @@ class KernelHost(Host):
         with self._kernel() as kernel:
             old = kernel.state
             iommu = old.iommu if iommu is None else iommu
-            kernel.state = State(
-                iommu, old.nvidia_driver, old.vfio_ids, unplug_requests=old.unplug_requests, next_pid=old.next_pid
-            )
-            tree.boot(self.root, self.layout, iommu=iommu, vfio_ids=old.vfio_ids)
+            kernel.state = old.after_reboot(iommu)
+            tree.boot(self.root, self.layout, iommu=iommu, vfio_ids=old.vfio_ids, absent=old.absent)
+            kernel.show_platform()
             modules = [module for module in MODULES if module not in _LOADED_ON_DEMAND]
             for module in ["vfio_pci"] * bool(old.vfio_ids) + modules + ["nvidia"] * old.nvidia_driver:
                 kernel.load(module)
@@ -127,7 +127,7 @@ class KernelHost(Host):
         """Start a pretend process that opens functions through the driver each is on. `pod` is "namespace/name".
 
         Raises OSError as the kernel would: ENODEV with no such driver, EPERM for a group that is not viable,
-        EBUSY for a group that another process has.
+        EBUSY for a group that another process has, and what `Kernel.admit` raises.
         """
         addresses = list(addresses)
         with self._kernel() as kernel:
@@ -135,6 +135,8 @@ class KernelHost(Host):
             taken = {kernel.node_of(a) for held in kernel.state.holds.values() for a in held if kernel.driver(a)}
             if any(node in taken and "vfio" in node for node in nodes):
                 raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+            for address in addresses:
+                kernel.admit(address)
             pid = kernel.state.next_pid = kernel.state.next_pid + 1
             kernel.state.holds[str(pid)] = addresses
             self._show_process(pid, command, nodes, pod_uid or (pod and str(uuid.uuid4())), pod, mapping_only)
@@ -155,11 +157,11 @@ class KernelHost(Host):
             tree.remove(self.path(f"proc/{pid}"))
             kernel.holds_changed(kernel.state.holds.pop(str(pid), []))
 
-    def read(self, relative: str) -> str | None:
+    def read(self, relative: str, *, limit: int = sys.maxsize) -> str | None:
         if relative.endswith(("/driver_override", "/uevent")):  # as Linux 6.1, the stricter kernel
             with self._kernel() as kernel:
                 kernel.lock_device(relative.split("/")[-2])
-        return super().read(relative)
+        return super().read(relative, limit=limit)
 
     def write(self, relative: str, text: str) -> None:
         """Raises WouldBlockError where a real kernel would hang the caller."""

@@ -1,7 +1,7 @@
 """The PCI layouts that the lab simulates.
 
 Addresses, IDs and classes follow public `lspci` listings of real machines. Where a listing gives no IOMMU groups or
-NUMA nodes, they are made up.
+NUMA nodes, they are made up, and so are the root ports above the GPUs.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,6 +20,7 @@ class Device:
     boot_display: bool = False
     vpd: str | None = None
     physfn: str | None = None  # set on an SR-IOV virtual function
+    bridge: str | None = None  # the one directly above it
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Machine:
     devices: tuple[Device, ...]
     cpu: str = "intel"  # or "amd", "grace"
     model: str = "NVIDIA GPU"
+
+    def bridge_of(self, address: str) -> str | None:
+        return next(device.bridge for device in self.devices if device.address == address)
 
     @property
     def gpus(self) -> tuple[Device, ...]:
@@ -62,7 +66,14 @@ _HGX_BUSES = "1b 43 52 61 9d c3 d1 df"
 
 
 def _server(name: str, model: str, *devices: Device) -> Machine:
-    return Machine(name, (_HOST_BRIDGE, _BMC, *devices), model=model)
+    """A machine with a root port above each IOMMU group that has a GPU."""
+    ports: dict[int, Device] = {}
+    for gpu in Machine(name, devices).gpus:
+        slot = len(ports) + 1
+        ports.setdefault(gpu.group, Device(f"0000:00:{slot:02x}.0", "8086:352a", "060400", 150 + slot, gpu.numa))
+    by_slot = {device.address[:-1]: ports[device.group].address for device in devices if device.group in ports}
+    below = (replace(device, bridge=by_slot.get(device.address[:-1])) for device in devices)
+    return Machine(name, (_HOST_BRIDGE, *ports.values(), _BMC, *below), model=model)
 
 
 _ALL = (
@@ -104,7 +115,10 @@ _ALL = (
     ),
     Machine(
         "gh200",
-        (Device("0009:00:00.0", "10de:22b1", "060400", 18, 0), Device("0009:01:00.0", "10de:2342", "030200", 19, 0)),
+        (
+            Device("0009:00:00.0", "10de:22b1", "060400", 18, 0),
+            Device("0009:01:00.0", "10de:2342", "030200", 19, 0, bridge="0009:00:00.0"),
+        ),
         cpu="grace",
         model="NVIDIA GH200 480GB",
     ),

@@ -32,8 +32,8 @@ def _nvidia_smi(host: KernelHost, arguments: list[str], root: str) -> Result:
                 return 6, "No devices were found\n", ""
             _set_persistence(host, address, mode == "1")
             return 0, "All done.\n", ""
-        case ["-q"]:
-            return nvidia.query(host)
+        case ["-q", *rest]:
+            return nvidia.query(host, rest)
         case ["-r"]:
             return nvidia.reset(host)
     return 2, "Invalid combination of input arguments.\n", ""

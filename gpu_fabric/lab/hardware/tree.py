@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import struct
+import time
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 
 from gpu_fabric.lab.hardware.machines import Device, Machine
@@ -10,6 +13,8 @@ from gpu_fabric.lab.hardware.machines import Device, Machine
 RELEASE = "6.12.0-lab"
 DEVICES = "sys/bus/pci/devices"
 DRIVERS = "sys/bus/pci/drivers"
+LANES = 16
+ALL_ONES = b"\xff" * 64
 
 _CPU_INFO = {"intel": "vendor_id\t: GenuineIntel", "amd": "vendor_id\t: AuthenticAMD", "grace": "CPU part\t: 0xd4f"}
 _ALIASES = """\
@@ -28,6 +33,17 @@ def put(path: Path, text: str = "") -> None:
         path.write_text(text)
 
 
+def replace(path: Path, content: bytes) -> None:
+    """`put` for a file that is read without the tree's lock, and in sysfs never reads as empty."""
+    draft = path.with_name(f".{path.name}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def link(path: Path, target: Path) -> None:
+    os.symlink(os.path.relpath(target, path.parent), path)
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -43,7 +59,7 @@ def install(root: Path, modules: list[str]) -> None:
         (root / folder).mkdir(parents=True, exist_ok=True)
 
 
-def boot(root: Path, machine: Machine, *, iommu: bool, vfio_ids: list[str]) -> None:
+def boot(root: Path, machine: Machine, *, iommu: bool, vfio_ids: list[str], absent: Collection[str]) -> None:
     for name in ("sys", "proc", "dev", "run"):
         (root / name).mkdir(exist_ok=True)
         for child in (root / name).iterdir():
@@ -55,6 +71,7 @@ def boot(root: Path, machine: Machine, *, iommu: bool, vfio_ids: list[str]) -> N
         arguments.append(f"vfio_pci.ids={','.join(vfio_ids)}")
     put(root / "proc/cmdline", " ".join(arguments) + "\n")
     put(root / "proc/cpuinfo", f"processor\t: 0\n{_CPU_INFO[machine.cpu]}\n")
+    put(root / "proc/stat", f"btime {int(time.time())}\n")
     put(root / "proc/sys/kernel/osrelease", RELEASE + "\n")
     put(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
     put(root / "sys/bus/pci/drivers_probe")
@@ -62,18 +79,13 @@ def boot(root: Path, machine: Machine, *, iommu: bool, vfio_ids: list[str]) -> N
     for folder in (DEVICES, DRIVERS, "sys/kernel/iommu_groups", "sys/module"):
         (root / folder).mkdir(parents=True)
     for device in machine.devices:
-        _add_device(root, device, iommu)
-    for device in machine.devices:
-        if device.physfn:
-            parent = root / DEVICES / device.physfn
-            count = len(list(parent.glob("virtfn*")))
-            (parent / f"virtfn{count}").symlink_to(f"../{device.address}")
-            (root / DEVICES / device.address / "physfn").symlink_to(f"../{device.physfn}")
-            put(parent / "sriov_numvfs", f"{count + 1}\n")
+        if device.address not in absent:
+            add_device(root, machine, device, iommu)
 
 
-def _add_device(root: Path, device: Device, iommu: bool) -> None:
-    folder = root / DEVICES / device.address
+def add_device(root: Path, machine: Machine, device: Device, iommu: bool) -> None:
+    """Show a function as it is enumerated, with no driver. Its bridge and its physical function come first."""
+    folder = folder_of(root, machine, device.address)
     (folder / "power").mkdir(parents=True)
     vendor, product = device.id.split(":")
     code = device.class_code.upper()
@@ -86,16 +98,62 @@ def _add_device(root: Path, device: Device, iommu: bool) -> None:
         f"bc{code[:2]}sc{code[2:4]}i{code[4:]}",
         "driver_override": "(null)",
         "enable": "0",
-        "power/runtime_status": "suspended",
+        "power/runtime_status": "active",
+        "power_state": "D0",
+        "current_link_width": str(LANES),
+        "max_link_width": str(LANES),
+        "aer_dev_fatal": fatal_errors(0).strip(),
     }
     if code.startswith("0300"):
         attributes["boot_vga"] = str(int(device.boot_display))
     if device.vpd:
         attributes["vpd"] = device.vpd
     for name, value in attributes.items():
-        put(folder / name, value + "\n")
+        _create(f"{folder}/{name}", f"{value}\n".encode())
+    _create(f"{folder}/config", config(device))
     if iommu:
-        members = root / f"sys/kernel/iommu_groups/{device.group}/devices"
-        members.mkdir(parents=True, exist_ok=True)
-        os.symlink(f"../../../../bus/pci/devices/{device.address}", members / device.address)
-        os.symlink(f"../../../../kernel/iommu_groups/{device.group}", folder / "iommu_group")
+        group = root / f"sys/kernel/iommu_groups/{device.group}"
+        (group / "devices").mkdir(parents=True, exist_ok=True)
+        link(group / "devices" / device.address, folder)
+        link(folder / "iommu_group", group)
+    if device.physfn:
+        parent = folder_of(root, machine, device.physfn)
+        count = len(list(parent.glob("virtfn*")))
+        link(parent / f"virtfn{count}", folder)
+        link(folder / "physfn", parent)
+        put(parent / "sriov_numvfs", f"{count + 1}\n")
+    link(root / DEVICES / device.address, folder)
+
+
+def remove_device(root: Path, machine: Machine, device: Device) -> None:
+    remove(root / DEVICES / device.address)
+    group = root / f"sys/kernel/iommu_groups/{device.group}"
+    remove(group / "devices" / device.address)
+    if not any(group.glob("devices/*")):
+        remove(group)
+    remove(folder_of(root, machine, device.address))
+
+
+def folder_of(root: Path, machine: Machine, address: str) -> Path:
+    """A function's own folder, which lies in that of its bridge."""
+    if bridge := machine.bridge_of(address):
+        return folder_of(root, machine, bridge) / address
+    return root / f"sys/devices/pci{address.rpartition(':')[0]}/{address}"
+
+
+def config(device: Device) -> bytes:
+    """The header of a configuration space: the IDs, memory decoding on, and a list of capabilities."""
+    vendor, product = (0xFFFF, 0xFFFF) if device.physfn else (int(part, 16) for part in device.id.split(":"))
+    return struct.pack("<4HI52x", vendor, product, 0x0002, 0x0010, int(device.class_code, 16) << 8)
+
+
+def fatal_errors(count: int) -> str:
+    """`aer_dev_fatal`, cut to a few of its kinds of error."""
+    return f"Undefined 0\nDLP {count}\nSDES 0\nTLP 0\nCmpltTO 0\nMalfTLP 0\nTOTAL_ERR_FATAL {count}\n"
+
+
+def _create(path: str, content: bytes) -> None:
+    # Not pathlib, with which a host takes twice as long to build.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    os.write(descriptor, content)
+    os.close(descriptor)
