@@ -67,10 +67,10 @@ class Host:
     def read_register(self, relative: str, offset: int, size: int, *, timeout: float) -> bytes | None:
         """Just these bytes of a file that asks a device, or None if it cannot be read.
 
-        Raises BlockedError after `timeout`, and at once while an earlier read of the file has not returned.
+        Raises BlockedError after `timeout`, in which an earlier read of the file must have returned too.
         """
-        if (earlier := self._late_reads.get(relative)) and earlier.is_alive():
-            raise BlockedError(relative)
+        if earlier := self._late_reads.pop(relative, None):
+            self._await_read(relative, earlier, timeout)
         result = []
 
         def read() -> None:
@@ -80,10 +80,7 @@ class Host:
         # A thread will do, where a bind needs a child: the kernel gives up on a device by itself.
         thread = threading.Thread(target=read, name="gpu-fabric-register", daemon=True)
         thread.start()
-        thread.join(timeout)
-        if thread.is_alive():
-            self._late_reads[relative] = thread
-            raise BlockedError(relative)
+        self._await_read(relative, thread, timeout)
         return result[0] if result else None
 
     def link(self, relative: str) -> str | None:
@@ -202,6 +199,12 @@ class Host:
     def run_helper(self, script: Path, arguments: Sequence[str], *, timeout: float) -> "CompletedProcess[str]":
         """Run a script of ours in a bare Python, outside the host's root. Otherwise as `run`."""
         return Host("/").run([sys.executable, "-I", "-S", str(script), *arguments], timeout=timeout)
+
+    def _await_read(self, relative: str, thread: threading.Thread, timeout: float) -> None:
+        thread.join(timeout)
+        if thread.is_alive():
+            self._late_reads[relative] = thread
+            raise BlockedError(relative)
 
     def _worker_channel(self) -> socket.socket:
         with self._worker_lock:

@@ -12,7 +12,9 @@ from gpu_fabric import hardware
 from gpu_fabric.cli.device_options import boot_display_option, device_option, nvswitches_option, selected
 from gpu_fabric.cli.host_options import host_root_option, json_option, resolve_state_dir, state_dir_option, working_on
 from gpu_fabric.cli.notices import notice_lines
-from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, diagnose, holders
+from gpu_fabric.pci import Binder, Card, Function, Holder, Inventory, holders
+from gpu_fabric.pci.checkup import Checkup
+from gpu_fabric.pci.diagnosis import examine
 
 __all__ = ["doctor", "inventory"]
 
@@ -44,26 +46,72 @@ def doctor(
     state_dir: Path | None,
     as_json: bool,
 ) -> None:
-    """Say what stands in the way of passthrough on this host.
+    """Say what stands in the way of passthrough on this host, and the state of each GPU.
 
     Looks at every GPU, or at those given. Changes nothing. Exit status 1 means that something must be fixed.
     """
     selection = selected(addresses, nvswitches, allow_boot_display)
     with working_on(host_root) as host:
-        diagnosis = diagnose(host, resolve_state_dir(host, state_dir), selection)
+        diagnosis, gpus = examine(host, resolve_state_dir(host, state_dir), selection)
     if as_json:
         document = {
             "ready": not diagnosis.refusals,
             "passed": diagnosis.passed,
             "refusals": [notice.to_json() for notice in diagnosis.refusals],
             "warnings": [notice.to_json() for notice in diagnosis.warnings],
+            "devices": list(map(_checkup_as_json, gpus)),
         }
         click.echo(json.dumps(document, indent=2))
     else:
         lines = [f"ok      {line}" for line in diagnosis.passed]
+        lines += map(_checkup_line, gpus)
         lines += notice_lines("warning", diagnosis.warnings) + notice_lines("problem", diagnosis.refusals)
         click.echo("\n".join(lines))
     raise SystemExit(1 if diagnosis.refusals else 0)
+
+
+def _checkup_as_json(gpu: Checkup) -> dict[str, Any]:
+    link = gpu.health.link
+    return {
+        "address": gpu.address,
+        "state": gpu.state,
+        "reason": gpu.cause and gpu.cause.reason,
+        "since": gpu.since,
+        "uuid": gpu.uuid,
+        "serial": gpu.serial,
+        "holders": list(map(_holder_as_json, gpu.holders)),
+        "onBus": gpu.health.present,
+        "reachable": gpu.health.reachable,
+        "asleep": gpu.health.asleep,
+        "fatalErrors": gpu.health.fatal_errors,
+        "linkWidth": link and link.width,
+        "maxLinkWidth": link and link.most,
+    }
+
+
+def _checkup_line(gpu: Checkup) -> str:
+    cells = [
+        gpu.address,
+        f"{gpu.state:<8}",
+        gpu.cause and gpu.cause.reason,
+        gpu.since and f"since {gpu.since}",
+        "asleep" if gpu.health.asleep and gpu.health.reachable is not False else "",
+        f"link x{gpu.health.link.width}" if gpu.health.link else "",
+        gpu.uuid,
+        gpu.serial and f"serial {gpu.serial}",
+        f"in use by {', '.join(map(str, gpu.holders))}" if gpu.holders else "",
+    ]
+    return f"device  {'  '.join(filter(None, cells))}".rstrip()
+
+
+def _holder_as_json(holder: Holder) -> dict[str, Any]:
+    return {
+        "pid": holder.pid,
+        "command": holder.command,
+        "through": holder.through,
+        "pod": holder.pod,
+        "podUid": holder.pod_uid,
+    }
 
 
 def _as_json(found: Inventory, all_holders: Sequence[Holder]) -> dict[str, Any]:
@@ -80,11 +128,7 @@ def _as_json(found: Inventory, all_holders: Sequence[Holder]) -> dict[str, Any]:
             "bootDisplay": function.boot_display,
             "enabledVfs": function.enabled_vfs,
             "stuck": function.stuck,
-            "holders": [
-                {"pid": h.pid, "command": h.command, "through": h.through, "pod": h.pod, "podUid": h.pod_uid}
-                for h in all_holders
-                if h.address == function.address
-            ],
+            "holders": [_holder_as_json(holder) for holder in all_holders if holder.address == function.address],
         }
 
     groups = {function.group for card in found.cards for function in card.functions}

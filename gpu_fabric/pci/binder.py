@@ -3,17 +3,18 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gpu_fabric.host import Host, HostError
+from gpu_fabric.pci import checks
 from gpu_fabric.pci.inventory import DEVICES, Inventory, scan
 from gpu_fabric.pci.jobs import JobBuilder
 from gpu_fabric.pci.journal import Journal, UnreadableJournalError, UnwritableJournalError, unwritable
 from gpu_fabric.pci.mover import Sysfs
 from gpu_fabric.pci.report import Notice, Reason, Report
 from gpu_fabric.pci.run import Run
-from gpu_fabric.pci.selection import Selection
+from gpu_fabric.pci.selection import Selection, select
 
 __all__ = ["Binder"]
 
@@ -47,8 +48,17 @@ class Binder:
     def held(self) -> list[str]:
         """The functions that `converge(None)` would give back. Raises HostError if the journal is unreadable."""
         inventory = self.scan()
-        entries = Journal(self._state_dir, self._host.boot_id(), inventory).entries
+        entries = Journal(self._host, self._state_dir, inventory).entries
         return [a for a in inventory.functions if a in entries and (entries[a].managed or entries[a].transit)]
+
+    def is_recorded(self, inventory: Inventory, addresses: Iterable[str]) -> bool:
+        """Whether the journal is whole, and has these functions as ours. Takes no lock. If not, a run mends it."""
+        try:
+            journal = Journal(self._host, self._state_dir, inventory)
+        except HostError:
+            return False
+        entries = (journal.entries.get(address) for address in addresses if address in inventory.functions)
+        return not journal.loss and all(entry and entry.managed and not entry.transit for entry in entries)
 
     def bind(self, selection: Selection, dry_run: bool = False) -> Report:
         """Put every function of the selected cards on vfio."""
@@ -73,12 +83,32 @@ class Binder:
         """Bind exactly `selection`, and give back whatever else we have moved. Touches nothing else."""
         return self._run(lambda builder: builder.release(keep=builder.bind(selection) if selection else ()), dry_run)
 
+    def release(self, selection: Selection) -> Report:
+        """`converge(None)`, read back: a warning names each GPU of ours that is gone, or of `selection` on vfio."""
+
+        def add_jobs(builder: JobBuilder) -> None:
+            builder.release(keep=())
+            builder.warn_of_missing(None)
+
+        report = self._run(add_jobs, dry_run=False)
+        if not report.ok:
+            return report
+        explained = {notice.address for notice in report.warnings if notice.reason is Reason.GPU_UNREACHABLE}
+        left = [
+            checks.left_on_vfio(function.address)
+            for function in select(self.scan(), selection).functions
+            if function.is_primary and function.on_vfio and function.address not in explained
+            # With no override, it is the kernel's ids= that has put it there, and not we.
+            if self._sysfs.driver_state(function.address).override
+        ]
+        return report._replace(warnings=(*report.warnings, *left))
+
     def _run(self, add_jobs: Callable[[JobBuilder], object], dry_run: bool) -> Report:
         try:
             with self._exclusive(dry_run):
                 # The child of a killed run may be in the middle of a healthy write, so it gets its full time.
                 inventory = self._scan(grace=self._sysfs.timeout)
-                journal = Journal(self._state_dir, self._host.boot_id(), inventory)
+                journal = Journal(self._host, self._state_dir, inventory)
                 builder = JobBuilder(self._host, inventory, journal.entries)
                 add_jobs(builder)
                 try:

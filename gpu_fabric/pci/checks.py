@@ -145,6 +145,15 @@ def stuck(address: str) -> Notice:
     )
 
 
+def left_on_vfio(address: str) -> Notice:
+    return Notice(
+        address,
+        Reason.BEGAN_ON_VFIO,
+        f"{address} stays on vfio: the journal has no earlier driver for it, because another tool bound it or the "
+        f"record was lost. `gpu-fabric restore --to-host -d {address}` gives it to its host driver.",
+    )
+
+
 def audio_beside_nvidia(inventory: Inventory, driver_by_address: Mapping[str, str | None]) -> Iterator[Notice]:
     """A warning for each of these cards that has the mix which NVIDIA's driver can crash on."""
     for card in dict.fromkeys(filter(None, map(inventory.card_of, driver_by_address))):

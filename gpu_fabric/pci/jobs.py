@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from enum import Enum, auto
 
 from gpu_fabric.host import Host
-from gpu_fabric.pci import checks, drivers, vfio_rules
+from gpu_fabric.pci import checks, drivers, health, vfio_rules
 from gpu_fabric.pci.inventory import Function, Inventory, is_vfio
 from gpu_fabric.pci.journal import JournalEntry
 from gpu_fabric.pci.report import Notice, Reason
@@ -45,6 +45,8 @@ class JobBuilder:
     def __init__(self, host: Host, inventory: Inventory, entries: dict[str, JournalEntry]) -> None:
         self._host, self._inventory = host, inventory
         self._entries = {address: entry for address, entry in entries.items() if address in inventory.functions}
+        self._missing = [a for a, entry in entries.items() if entry.managed and a not in inventory.functions]
+        self._dead: dict[str, bool] = {}  # by card, for those that were asked
         self.jobs: list[Job] = []
         self.refusals: list[Notice] = []
         self.warnings: list[Notice] = []
@@ -81,6 +83,7 @@ class JobBuilder:
 
     def restore(self, selection: Selection, to_host: bool) -> None:
         selected = set(self._select(selection))
+        self.warn_of_missing(selection)
         if not selection.ids and not selection.addresses:
             selected.update(address for address, entry in self._entries.items() if entry.managed)
         # Whatever was bound along with a card, for its group's sake, goes back with it.
@@ -103,7 +106,7 @@ class JobBuilder:
                 # A driverless GPU on a host that has no driver for it is where it belongs.
                 if function.driver or drivers.loaded_name(self._host, driver) or self._is_installed(driver):
                     targets[address] = driver
-        self._give_back(targets)
+        self._give_back(self._without_dead(targets))
 
     def lend(self, selection: Selection) -> None:
         functions = map(self._inventory.functions.__getitem__, self._select(selection))
@@ -123,12 +126,23 @@ class JobBuilder:
                 instead = f"goes to {targets[address]}" if targets[address] else "is left free for the next driver"
                 message = f"Its former driver, {driver}, is no longer loaded, so it {instead}."
                 self.warnings.append(Notice(address, Reason.HOST_DRIVER_MISSING, message))
-        self._give_back(targets)
+        self._give_back(self._without_dead(targets))
+
+    def warn_of_missing(self, selection: Selection | None) -> None:
+        """A card of ours that has left the bus needs no giving back, so that it is gone is no refusal."""
+        named = selection.addresses if selection else ()
+        slots = {address.rpartition(".")[0] for address in named}
+        missing = [address for address in sorted(self._missing) if not named or address.rpartition(".")[0] in slots]
+        if missing:
+            excused = {(None, Reason.NO_MATCH), *((address, Reason.NO_SUCH_DEVICE) for address in missing)}
+            self.refusals = [notice for notice in self.refusals if (notice.address, notice.reason) not in excused]
+        first_of_slot = {address.rpartition(".")[0]: address for address in reversed(missing)}
+        self.warnings += map(health.missing, first_of_slot.values())
 
     def recoveries(self, covered: Collection[str]) -> Iterator[list[Job]]:
         """For each interrupted move outside `covered`, the ways to end it, best first."""
         transits = {a: entry.transit for a, entry in self._entries.items() if entry.transit and a not in covered}
-        for unit in checks.units(self._inventory, transits):
+        for unit in checks.units(self._inventory, [address for address in transits if not self._is_dead(address)]):
             finish = Job(Purpose.FINISH, unit, {f.address: transits[f.address].goal.driver for f in unit})
             undo = Job(Purpose.UNDO, unit, {f.address: transits[f.address].start.driver for f in unit})
             if any(function.stuck for function in unit):
@@ -148,6 +162,7 @@ class JobBuilder:
                     for other in checks.outsiders(self._inventory, unit)
                     if other.is_primary
                     and other.on_vfio
+                    and not self._is_dead(other.address)
                     and self._inventory.card_of(other.address) not in cards
                     and (not recorded or (other.address in self._entries and self._entries[other.address].managed))
                 ]
@@ -156,9 +171,33 @@ class JobBuilder:
     def _add(self, job: Job | None, unit: tuple[Function, ...], refusals: list[Notice]) -> None:
         near = (*unit, *checks.outsiders(self._inventory, unit))
         refusals = [checks.stuck(function.address) for function in near if function.stuck] or refusals
+        leads = [self._lead(function.address) for function in (job.moving if job else ())]
+        refusals = [health.unreachable(address) for address in dict.fromkeys(filter(self._is_dead, leads))] or refusals
         self.refusals += refusals
         if job and not refusals:
             self.jobs.append(job)
+
+    def _without_dead(self, targets: dict[str, str | None]) -> dict[str, str | None]:
+        """Leave a card that does not answer where it is, and in the journal. A host driver could hang on it."""
+        functions = self._inventory.functions
+        moving = {self._lead(a) for a, driver in targets.items() if functions[a].driver != driver or functions[a].stuck}
+        dead = set(filter(self._is_dead, moving))
+        self.warnings = [notice for notice in self.warnings if self._lead(notice.address or "") not in dead]
+        for address in dead:
+            notice = health.unreachable(address)
+            message = f"{notice.message} It is left on {functions[address].driver or 'no driver'}."
+            self.warnings.append(notice._replace(message=message))
+        return {address: driver for address, driver in targets.items() if self._lead(address) not in dead}
+
+    def _is_dead(self, address: str) -> bool:
+        lead = self._lead(address)
+        if lead not in self._dead:
+            self._dead[lead] = health.stays_unreachable(self._host, lead)
+        return self._dead[lead]
+
+    def _lead(self, address: str) -> str:
+        card = self._inventory.card_of(address)
+        return card.address if card else address
 
     def _select(self, selection: Selection) -> tuple[str, ...]:
         selected = select(self._inventory, selection)

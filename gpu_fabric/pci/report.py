@@ -50,6 +50,11 @@ class Reason(StrEnum):
     FATAL_PCIE_ERROR = "FatalPcieError"
     LINK_NARROWED = "LinkNarrowed"
     # Only from `diagnose`.
+    GPU_CORDONED = "GpuCordoned"
+    NOT_IN_FABRIC = "NotInFabric"
+    ACTIVATION_FAILED = "ActivationFailed"
+    NOT_USABLE = "NotUsable"
+    RECORD_CORRUPT = "RecordCorrupt"
     NO_KVM = "NoKvm"
     NOT_ROOT = "NotRoot"
 

@@ -36,6 +36,7 @@ class Run:
         self._sysfs, self._host, self._inventory = sysfs, sysfs.host, inventory
         self._journal, self._builder, self._dry_run = journal, builder, dry_run
         self._refusals, self._warnings = list(builder.refusals), list(builder.warnings)
+        self._warnings += [journal.loss] if journal.loss else []
         self._load_errors: dict[str, str | None] = {}
         self._states: dict[str, DriverState] = {}
 

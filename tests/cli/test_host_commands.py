@@ -179,10 +179,9 @@ def test_doctor_says_why_there_is_no_iommu(machine, cmdline, cpu, words):
 def test_doctor_warns_of_what_a_vm_would_miss(machine):
     host, _ = machine("workstation", vfio_ids=["10de:10f7"])
     host.path("dev/kvm").unlink()
-    host.path("proc/interrupts").write_text("  0:  5  IO-APIC  2-edge  timer\n")
     document = json.loads(run(inspection.doctor, host, "--json").stdout)
     assert document["ready"]
-    assert {warning["reason"] for warning in document["warnings"]} == {"NoKvm", "NoInterruptRemapping", "AudioOnVfio"}
+    assert {warning["reason"] for warning in document["warnings"]} == {"NoKvm", "AudioOnVfio"}
 
 
 def test_a_reader_that_has_left_gets_no_traceback(machine):

@@ -152,7 +152,8 @@ class RealRig(Rig):
         self.host, self.state_dir = Host("/"), Path("/var/lib/gpu-fabric")
 
     def reset(self):
-        shutil.rmtree(self.state_dir, ignore_errors=True)
+        for folder in (self.state_dir, "/run/gpu-fabric"):
+            shutil.rmtree(folder, ignore_errors=True)
         self.knob("fail_probe", "")
         self.knob("remove_ms", 0)
         if self.host.exists("sys/module/vfio_pci") or self.host.exists("sys/module/nvgrace_gpu_vfio_pci"):

@@ -13,6 +13,7 @@ from gpu_fabric.lab.hardware.faults import BreakableHost
 from gpu_fabric.lab.hardware.kernel import MODULES, State
 from gpu_fabric.lab.hardware.kernel_host import Hold, Write
 from gpu_fabric.lab.hardware.machines import MACHINES, Machine
+from gpu_fabric.lab.hardware.nvidia import fabric_manager
 
 __all__ = ["Hold", "SimulatedHost", "Write"]
 
@@ -55,4 +56,5 @@ class SimulatedHost(BreakableHost):
         return programs.run(self, list(argv), root)
 
     def run_helper(self, script: Path, arguments: Sequence[str], *, timeout: float) -> subprocess.CompletedProcess[str]:
+        fabric_manager.wait_while_hung(self, timeout)
         return programs.run(self, [script.name, *arguments], "/")
