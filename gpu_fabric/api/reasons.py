@@ -188,6 +188,12 @@ class Reason(StrEnum):
         "An administrator has taken the GPU out of service",
         "`gpu-fabric uncordon`",
     )
+    INVALID_CORDON = (
+        "InvalidCordon",
+        "warning",
+        "A Node's annotation for a cordoned or retired GPU names no PCI address, or is one too many",
+        "Remove it, and use `gpu-fabric cordon`",
+    )
     GPU_MISSING = (
         "GpuMissing",
         "warning",
