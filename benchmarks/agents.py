@@ -15,6 +15,7 @@ from unittest import mock
 from gpu_fabric.agent import loop
 from gpu_fabric.agent.node import Node
 from gpu_fabric.api.gpu_node import GpuNodeSpec
+from gpu_fabric.clock import Clock
 from gpu_fabric.kube.api import Api
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.hardware import SimulatedHost
@@ -65,8 +66,11 @@ def _serve(kubeconfig_by_node, recording, identities, prepared):
     passes, patches = recording
 
     class Replay:
-        def __init__(self, _host, _state_dir, *, pod, patch_status, wake):
+        def __init__(self, _host, _state_dir, *, pod, patch_status, read_status, wake):
             self._left, self._patches, self._patch = list(passes), list(patches), patch_status
+
+        def recall(self, _report):
+            pass
 
         def converge(self, _spec):
             while self._patches:
@@ -78,7 +82,7 @@ def _serve(kubeconfig_by_node, recording, identities, prepared):
 
     # Made ahead, as starting a process is the node's work.
     clients = {node: Api(kubeconfig, manager=names.AGENT) for node, kubeconfig in kubeconfig_by_node.items()}
-    host = types.SimpleNamespace(boot_id=lambda: "boot")
+    host = types.SimpleNamespace(boot_id=lambda: "boot", clock=Clock())
     prepared.set()
     with mock.patch.object(loop, "Node", Replay):
         for identity in iter(identities.get, None):

@@ -4,16 +4,15 @@ Usage: python -m benchmarks.scale [--runs 3] [NODES...]
 """
 
 import argparse
-import json
 import re
 import statistics
 import tempfile
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.audit import Audit
 from benchmarks.fleet import THREADS, Fleet
 from benchmarks.stacks import ARGUMENTS, POOL, Project, component_program, prepare_process, seconds
 from gpu_fabric.kube import kinds
@@ -22,26 +21,6 @@ from gpu_fabric.lab.control_plane import running_control_plane
 from gpu_fabric.lab.processes import wait_for
 
 IDLE_SECONDS = 20
-AUDIT_POLICY = {
-    "apiVersion": "audit.k8s.io/v1",
-    "kind": "Policy",
-    "omitStages": ["RequestReceived"],
-    "rules": [
-        {"level": "None", "resources": [{"group": "coordination.k8s.io"}]},
-        {"level": "Metadata", "verbs": ["create", "update", "patch", "delete"]},
-    ],
-}
-
-
-class Audit:
-    """Writes by who made them, leases aside, failed ones included."""
-
-    def __init__(self, path):
-        self._file = path.open()
-
-    def since_last(self):
-        users = (json.loads(line)["user"]["username"] for line in self._file.readlines())
-        return Counter("ours" if ":gpu-fabric-" in user else "others" for user in users)
 
 
 def converge(plane, count, audit):
@@ -80,11 +59,9 @@ def bare_writes(plane, count, nodes):
 
 
 def measure(count, scratch):
-    policy, log = scratch / "policy.json", scratch / "audit.log"
-    policy.write_text(json.dumps(AUDIT_POLICY))
-    flags = [f"--audit-policy-file={policy}", f"--audit-log-path={log}", "--audit-log-maxsize=2000"]
-    with running_control_plane(api_flags=flags) as plane:
-        fleet, audit = Fleet(plane, count, POOL), Audit(log)
+    audit = Audit(scratch)
+    with running_control_plane(api_flags=audit.flags) as plane:
+        fleet = Fleet(plane, count, POOL)
         took, writes = converge(plane, count, audit)
         time.sleep(IDLE_SECONDS)
         idle = audit.since_last()["ours"]

@@ -1,17 +1,21 @@
 """The agent's process: it watches its own GpuNode, converges the host, and reports."""
 
 import logging
+import math
 import threading
-import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_fabric.agent.gpus import symptoms
 from gpu_fabric.agent.metrics import AgentMetrics
+from gpu_fabric.agent.news import news
 from gpu_fabric.agent.node import Node, Observation
 from gpu_fabric.agent.status import status_of
 from gpu_fabric.api.gpu_node import GpuNodeSpec, GpuNodeStatus, bare_pool
 from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.views.gpu_node import GpuNodeView
 from gpu_fabric.host import Host
 from gpu_fabric.kube import events, kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
@@ -23,7 +27,10 @@ _log = logging.getLogger(__name__)
 # sysfs cannot be watched, so the host is read again this often.
 _SECONDS_BY_PHASE = {"Converging": 0.5, "Blocked": 2.0, "Failed": 3.0, "Idle": 2.0, "Released": 15.0, "Ready": 15.0}
 _RETRY_SECONDS = 1.0
+_UNSETTLED_SECONDS = 5.0  # while a GPU's fault is about to be confirmed
 _NO_GPU_NODE_SECONDS = 60.0
+_OVERDUE_SECONDS = 30.0
+_MOST_UNSENT = 100
 
 
 class Identity(NamedTuple):
@@ -40,13 +47,30 @@ class Agent:
         self._wake = threading.Event()
         self._stopping = False
         self._status: GpuNodeStatus | None = None
-        self._node = Node(host, state_dir, pod=identity.pod, patch_status=self._patch_node_status, wake=self._wake.set)
-        self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, fieldSelector=f"metadata.name={identity.node}")
-        self.metrics = AgentMetrics(identity.node, lambda: self._status)
+        self._lost_nvlink: Collection[str] = ()
+        self._unsent: deque[Object] = deque(maxlen=_MOST_UNSENT)
+        self._working_until = -math.inf
+        self._node = Node(
+            host,
+            state_dir,
+            pod=identity.pod,
+            patch_status=self._patch_node_status,
+            read_status=self._node_status,
+            wake=self._wake.set,
+        )
+        own = f"metadata.name={identity.node}"
+        self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, clock=host.clock, fieldSelector=own)
+        self._own_node = Informer(api, kinds.NODE, lambda: None, trim=_resources, clock=host.clock, fieldSelector=own)
+        self.metrics = AgentMetrics(identity.node, lambda: self._status, lambda: self._lost_nvlink)
+
+    @property
+    def working(self) -> bool:
+        """Whether the GpuNode's status is this agent's, from a pass that is not overdue."""
+        return self._host.clock.monotonic() < self._working_until
 
     @property
     def ready(self) -> bool:
-        return self._informer.current
+        return self._informer.current and self.working
 
     def stop(self) -> None:
         """Ends after the pass that is under way, and leaves the host as it is."""
@@ -55,33 +79,49 @@ class Agent:
 
     def run(self, heartbeat: Callable[[], None]) -> None:
         self._informer.start()
+        self._own_node.start()
         try:
             while not self._stopping:
                 heartbeat()
                 self._wake.clear()
-                pause = self._pass()
+                # Before the first list, a missing GpuNode says nothing.
+                gpu_node = self._informer.get(self._identity.node)
+                pause = self.reconcile(gpu_node) if gpu_node or self._informer.current else _NO_GPU_NODE_SECONDS
                 if not self._stopping:
-                    self._wake.wait(pause)
+                    self._host.clock.wait(self._wake, pause)
         finally:
-            self._informer.stop()
-            self._node.close()
+            self.close()
 
-    def _pass(self) -> float:
-        gpu_node = self._informer.get(self._identity.node)
+    def close(self) -> None:
+        self._informer.stop()
+        self._own_node.stop()
+        self._node.close()
+
+    def reconcile(self, gpu_node: Object | None) -> float:
+        """Make one pass, and report it. Returns the seconds until the next one is due."""
         if gpu_node is None:
-            return _NO_GPU_NODE_SECONDS
+            return self._next_in(_NO_GPU_NODE_SECONDS)
         try:
+            if self._status is None:
+                self._node.recall(GpuNodeView.of(gpu_node).report)
             if "status" not in gpu_node:
                 # The controller lets go of a node that has never reported, so say so before touching it.
                 starting = Observation(gpu_node["spec"]["intent"], {"HostReady": Reason.STARTING.outcome()})
                 gpu_node = self._report(gpu_node, starting)
+                self._next_in(0)
             seen = self._observe(gpu_node)
             self._report(gpu_node, seen)
         except ApiError as error:
             if error.code not in (404, 409):
                 _log.warning("could not report: %s", error)
             return _RETRY_SECONDS
-        return _SECONDS_BY_PHASE[seen.phase]
+        self._send_events()
+        unsettled = any(known.state and symptoms.is_unsettled(known.symptoms) for known in seen.gpus.values())
+        return self._next_in(min(_SECONDS_BY_PHASE[seen.phase], _UNSETTLED_SECONDS if unsettled else math.inf))
+
+    def _next_in(self, seconds: float) -> float:
+        self._working_until = self._host.clock.monotonic() + seconds + _OVERDUE_SECONDS
+        return seconds
 
     def _observe(self, gpu_node: Object) -> Observation:
         try:
@@ -97,14 +137,15 @@ class Agent:
         return Observation(gpu_node["spec"]["intent"], {"HostReady": outcome})
 
     def _report(self, gpu_node: Object, seen: Observation) -> Object:
-        before = gpu_node.get("status", {})
+        before, now = gpu_node.get("status", {}), self._host.clock.time()
+        self._lost_nvlink = seen.lost_nvlink
         self._status = status_of(
             seen,
             generation=gpu_node["metadata"]["generation"],
             boot_id=self._host.boot_id(),
             revision=self._identity.revision,
             since={(each["type"], each["status"]): each["lastTransitionTime"] for each in before.get("conditions", ())},
-            now=timestamps.stamp(time.time()),
+            now=timestamps.stamp(now),
         )
         status = self._status.to_data()
         if status == before:
@@ -113,14 +154,32 @@ class Agent:
         self._informer.remember(written)
         if any(status[key] != before.get(key) for key in ("phase", "reason", "message")):
             _log.info("%s: %s %s", status["phase"], status["reason"], status["message"])
-            if seen.phase != "Converging":
-                warning = seen.phase in ("Failed", "Blocked")
-                message = status["message"] or status["phase"]
-                self._api.create(events.event(written, status["reason"], message, names.AGENT, warning=warning))
+        for each in news(before, status):
+            self._unsent.append(
+                events.event(written, each.reason, each.message, names.AGENT, warning=each.warning, now=now)
+            )
         return written
 
+    def _send_events(self) -> None:
+        """An event that cannot be sent now waits for the next pass."""
+        try:
+            while self._unsent:
+                self._api.create(self._unsent[0])
+                self._unsent.popleft()
+        except ApiError as error:
+            _log.warning("could not send an event: %s", error)
+            if error.code in (400, 422):  # it would never be taken
+                self._unsent.popleft()
+
     def _patch_node_status(self, patch: Object) -> None:
-        self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status")
+        self._own_node.remember(self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status"))
+
+    def _node_status(self) -> Object | None:
+        return self._own_node.get(self._identity.node) if self._own_node.current else None
+
+
+def _resources(node: Object) -> Object:
+    return {part: node.get("status", {}).get(part, {}) for part in ("capacity", "allocatable")}
 
 
 def _understood(spec: Object) -> GpuNodeSpec:

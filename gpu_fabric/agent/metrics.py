@@ -1,7 +1,7 @@
 """The agent's Prometheus metrics, read from the status that it last worked out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
@@ -12,9 +12,12 @@ from gpu_fabric.api.gpu_node import GpuNodeStatus
 
 
 class AgentMetrics(Collector):
-    def __init__(self, node: str, status: Callable[[], GpuNodeStatus | None]) -> None:
+    def __init__(
+        self, node: str, status: Callable[[], GpuNodeStatus | None], lost_nvlink: Callable[[], Collection[str]] = tuple
+    ) -> None:
         self._node = node
         self._status = status
+        self._lost_nvlink = lost_nvlink
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -36,6 +39,13 @@ class AgentMetrics(Collector):
         yield self._gauge("offered", "Devices on offer.", ["resource"], offered)
         active = Counter((str(len(each.modules)),) for each in partitions if each.active)
         yield self._gauge("active_partitions", "Active partitions by size.", ["size"], active)
+        taken = [device for device in status.devices if device.state]
+        states = {(each.address, each.kind, each.state, each.reason or ""): 1 for each in taken}
+        yield self._gauge("gpu_state", "1 for each GPU's state.", ["address", "kind", "state", "reason"], states)
+        identities = {(each.address, each.id, each.uuid or "", each.serial or ""): 1 for each in taken}
+        yield self._gauge("gpu_info", "1 for each GPU's identity.", ["address", "id", "uuid", "serial"], identities)
+        lost = {(holder,): 1 for holder in self._lost_nvlink()}
+        yield self._gauge("nvlink_lost", "1 for each pod whose VM has lost NVLink.", ["holder"], lost)
 
     def _gauge(self, name: str, about: str, labels: list[str], values: Mapping[Any, int]) -> Metric:
         gauge = GaugeMetricFamily(f"gpu_fabric_node_{name}", about, labels=["node", *labels])

@@ -29,6 +29,7 @@ class _Standing(NamedTuple):
     result: StepResult
     delay: float
     until: float
+    depends_on: object
 
 
 class _Job:
@@ -52,34 +53,35 @@ class Pass:
     """One run over a node: its latest facts, each reported condition in order, and who uses the GPUs."""
 
     plan: NodePlan
+    read: Callable[[], NodeFacts]
     facts: NodeFacts
     outcomes: dict[str, Outcome]
     workloads: list[str]
 
 
 class Runner:
-    """`read` takes a fresh look at the host."""
-
-    def __init__(self, clock: Clock, read: Callable[[NodePlan], NodeFacts]) -> None:
-        self._clock, self._read = clock, read
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._waiting_since: dict[str, float] = {}
         self._waited_before: dict[str, float] = {}
         self._standing: dict[Step, _Standing] = {}
         self._job: _Job | None = None
         self._unclaimed: list[_Job] = []
+        self._last_slow: StepResult | None = None
 
-    def begin(self, plan: NodePlan) -> Pass:
+    def begin(self, plan: NodePlan, read: Callable[[], NodeFacts]) -> Pass:
+        """`read` takes a fresh look at the host."""
         # A wait that the last pass did not repeat is over.
         self._waited_before, self._waiting_since = self._waiting_since, {}
         if self._job is None:  # that pass ran to its end, so what it left unclaimed is stale
             self._unclaimed = []
-        return Pass(plan, self._read(plan), {}, [])
+        return Pass(plan, read, read(), {}, [])
 
     def apply(self, run: Pass, steps: Sequence[Step], *, report: bool = True) -> bool:
         """Apply `steps` in order until one stops the pass, and pause the rest. Whether none did."""
         for index, step in enumerate(steps):
             result = self._run(run, _Call(step, "apply", run.plan), step.condition if report else None)
-            if not result.outcome.done and result.ruled_out is None:
+            if not result.outcome.done and not result.goes_on:
                 self.pause(run, steps[index + 1 :])
                 return False
         return True
@@ -98,10 +100,9 @@ class Runner:
             step.pause(run.plan, run.facts)
 
     def _run(self, run: Pass, call: _Call, condition: str | None) -> StepResult:
-        result = self._with_back_off(call, run.facts)
-        ruled_out = {**(result.ruled_out or {}), **run.facts.ruled_out}
-        if result.moved:
-            run.facts = self._read(run.plan)
+        before = run.facts.ruled_out
+        result = self._with_back_off(call, run)
+        ruled_out = {**result.ruled_out, **before}
         if ruled_out != run.facts.ruled_out:
             run.facts = replace(run.facts, ruled_out=ruled_out)
         run.workloads += result.workloads
@@ -119,19 +120,31 @@ class Runner:
         message = f"{outcome.message} {deadline.advice}"
         return replace(outcome, state="failed", reason=deadline.reason or outcome.reason, message=message)
 
-    def _with_back_off(self, call: _Call, facts: NodeFacts) -> StepResult:
+    def _with_back_off(self, call: _Call, run: Pass) -> StepResult:
         standing = self._standing.get(call.step)
         if standing and standing.call != call:
             standing = None
-        if standing and self._clock.monotonic() < standing.until:
+        unchanged = standing and standing.depends_on == call.step.depends_on(run.facts)
+        if standing and unchanged and self._clock.monotonic() < standing.until:
             return standing.result
         busy = call.step.while_busy(call.plan)
-        result = _make(call, facts) if busy is None else self._in_background(call, facts) or busy
+        result = _make(call, run.facts) if busy is None else self._slowly(call, run.facts, busy)
+        if result.moved:
+            run.facts = replace(run.read(), ruled_out=run.facts.ruled_out)
         self._standing.pop(call.step, None)
         if result.back_off:
             delay = min(standing.delay * 2, result.back_off.longest) if standing else result.back_off.first
             until = self._clock.monotonic() + delay
-            self._standing[call.step] = _Standing(call, replace(result, moved=False), delay, until)
+            self._standing[call.step] = _Standing(call, result, delay, until, call.step.depends_on(run.facts))
+        return result
+
+    def _slowly(self, call: _Call, facts: NodeFacts, busy: StepResult) -> StepResult:
+        """The result of a call in the background. While it tries again, what it last waited for is still the cause."""
+        result = self._in_background(call, facts)
+        if result is None:
+            last = self._last_slow
+            return StepResult(last.outcome, deadline=last.deadline) if last and _same_wait(last, busy) else busy
+        self._last_slow = result
         return result
 
     def _in_background(self, call: _Call, facts: NodeFacts) -> StepResult | None:
@@ -155,3 +168,7 @@ def _make(call: _Call, facts: NodeFacts) -> StepResult:
         return (call.step.apply if call.method == "apply" else call.step.undo)(call.plan, facts)
     except HostError as error:
         return StepResult(Reason.HOST_UNUSABLE.outcome(str(error)))
+
+
+def _same_wait(one: StepResult, other: StepResult) -> bool:
+    return bool(one.deadline and other.deadline and one.deadline.reason == other.deadline.reason)

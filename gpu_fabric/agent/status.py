@@ -1,14 +1,18 @@
 """An observation as a GpuNode's status."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
+from gpu_fabric import pci
 from gpu_fabric.agent.node import Observation
 from gpu_fabric.api.gpu_node import MOST_DEVICES, MOST_LISTED, DeviceStatus, GpuNodeStatus
 from gpu_fabric.api.status import Condition, clip
+from gpu_fabric.pci.address import address_key
+from gpu_fabric.pci.gpu_record import KnownGpu
 
 _CONDITION_STATUS: dict[str, Literal["True", "False", "Unknown"]] = {"done": "True", "failed": "False"}
 _LONGEST_NAME = 320
+_LONGEST_WORD = 128
 
 
 def status_of(
@@ -33,7 +37,7 @@ def status_of(
         )
     # A ready node's last step says who publishes it, or that nobody does.
     headline = seen.obstacle or list(seen.steps.values())[-1]
-    warnings = dict.fromkeys(warning for outcome in seen.steps.values() for warning in outcome.warnings)
+    warnings = dict.fromkeys([*seen.warnings, *(warning for step in seen.steps.values() for warning in step.warnings)])
     return GpuNodeStatus.model_construct(
         observed_generation=generation,
         boot_id=boot_id,
@@ -53,6 +57,12 @@ def status_of(
 
 def _devices(seen: Observation) -> tuple[DeviceStatus, ...]:
     selected = seen.selected.addresses if seen.selected else ()
+    functions = [function for card in (seen.inventory.cards if seen.inventory else ()) for function in card.functions]
+    functions += (
+        pci.Function(address, known.id, "", known.kind, driver=None, group=None, numa=None)
+        for address, known in seen.gpus.items()
+        if known.state and not known.on_bus
+    )
     return tuple(
         DeviceStatus.model_construct(
             address=function.address,
@@ -61,9 +71,16 @@ def _devices(seen: Observation) -> tuple[DeviceStatus, ...]:
             driver=function.driver,
             iommu_group=function.group,
             numa_node=function.numa,
-            selected=function.address in selected,
+            selected=function.address in selected or bool(known and known.state),
             holder=seen.holders.get(function.address),
+            **(_state(known) if known else {}),
         )
-        for card in (seen.inventory.cards if seen.inventory else ())
-        for function in card.functions
+        for function in sorted(functions, key=lambda function: address_key(function.address))
+        for known in [seen.gpus.get(function.address)]
     )
+
+
+def _state(known: KnownGpu) -> dict[str, Any]:
+    words = {name: getattr(known, name) for name in ("state", "reason", "since", "uuid", "serial")}
+    clipped = {name: word and clip(word, _LONGEST_WORD) for name, word in words.items()}
+    return clipped | {"message": known.message and clip(known.message)}

@@ -9,23 +9,55 @@ from typing import ClassVar
 from gpu_fabric import pci
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.host import Host
-from gpu_fabric.outcome import Outcome
+from gpu_fabric.outcome import Fault, Outcome
 from gpu_fabric.plan.node_plan import NodePlan
+from gpu_fabric.text import sentences
+
+# What is wrong with the host or the declaration is not one GPU's trouble, whichever GPU it is said of.
+NOT_ITS_OWN = frozenset(
+    {
+        Reason.BOOT_DISPLAY,
+        Reason.DRIVER_MISSING,
+        Reason.NO_INTERRUPT_REMAPPING,
+        Reason.NO_IOMMU,
+        Reason.SPLIT_GROUP,
+    }
+)
 
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """One reading of the host. `ruled_out` has the functions that earlier steps of this pass found unfit, with why."""
+    """One reading of the host. GPUs are given by address, and include the selected NVSwitches."""
 
     host: Host
     inventory: pci.Inventory
     selected: pci.Selected
-    ruled_out: Mapping[str, str] = field(default_factory=dict)
+    ruled_out: Mapping[str, Fault] = field(default_factory=dict)
+    """The functions that earlier steps of this pass found unfit for a VM."""
+    whole_board: bool = False
+    """Whether the NVSwitches are selected."""
+    absent: tuple[str, ...] = ()
+    """The selected GPUs that have left the bus."""
+    given_up: frozenset[str] = frozenset()
+    """Those, not in `absent`, that the node need not have."""
+    cordons: Mapping[str, str] = field(default_factory=dict)
+    excused: frozenset[str] = frozenset()
+    """The GPUs whose own trouble does not fail the node: they have been in service, or are cordoned."""
+
+    @property
+    def taken(self) -> tuple[str, ...]:
+        """The GPUs that the pool takes, on the bus or not."""
+        return (*(card.address for card in self.selected.cards), *self.absent)
+
+    def excuses(self, address: str, reason: str) -> bool:
+        """Whether this trouble of a function costs only its card."""
+        card = self.inventory.card_of(address)
+        return (card.address if card else address) in self.excused and reason not in NOT_ITS_OWN
 
     @functools.cached_property
     def usable(self) -> list[pci.UsableGroup]:
         """The selected IOMMU groups that a VM could open, without those that are ruled out."""
-        groups = pci.usable_groups(self.host, self.inventory, self.selected.addresses)
+        groups = pci.usable_groups(self.host, self.inventory, self.selected.addresses, exclusive=True)
         return [group for group in groups if self.ruled_out.keys().isdisjoint(f.address for f in group.functions)]
 
 
@@ -49,17 +81,21 @@ class BackOff:
 
 @dataclass(frozen=True)
 class StepResult:
-    """A step's outcome, and what the runner is to make of it.
-
-    An outcome that is not done stops the pass, unless `ruled_out` is given: then it costs only those functions.
-    """
+    """A step's outcome, and what the runner is to make of it."""
 
     outcome: Outcome
-    ruled_out: Mapping[str, str] | None = None
+    ruled_out: Mapping[str, Fault] = field(default_factory=dict)  # functions that no VM may get
+    goes_on: bool = False  # later steps run even if the outcome is not done
     deadline: Deadline | None = None
     back_off: BackOff | None = None
     moved: bool = False  # functions may have changed drivers, so the host is read again
     workloads: tuple[str, ...] = ()  # who uses the GPUs
+
+
+def failure(faults: Mapping[str, Fault]) -> Outcome:
+    """The outcome of a step that these faults have failed, by address."""
+    messages = (each.message if a in each.message else f"{a}: {each.message}" for a, each in faults.items())
+    return Outcome("failed", next(iter(faults.values())).reason, sentences(messages))
 
 
 class Step(abc.ABC):
@@ -78,6 +114,10 @@ class Step(abc.ABC):
 
     def pause(self, plan: NodePlan, node: NodeFacts) -> None:  # noqa: B027
         """Called in place of `apply` when the pass has stopped before this step."""
+
+    def depends_on(self, node: NodeFacts) -> object:
+        """A value whose change ends this step's back-off."""
+        return None
 
     def while_busy(self, plan: NodePlan) -> StepResult | None:
         """What to report while this step is still under way. A step that has an answer is run on another thread."""

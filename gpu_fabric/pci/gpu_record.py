@@ -19,8 +19,8 @@ class Symptoms(NamedTuple):
     silent_since: float | None = None
     widest: int = 0  # lanes
     narrow_since: float | None = None
-    fatal_errors: int | None = None
-    fatal_at: float | None = None  # when that count last rose
+    fatal_errors: Mapping[str, int] = {}  # of the function and its bridges, by address
+    fatal_at: float | None = None  # when a count last rose
     reason: str | None = None  # of the fault that stands
     message: str = ""
     sound_since: float | None = None  # while that fault waits to be lifted
@@ -73,7 +73,7 @@ _SYMPTOM_KEYS: _Keys = {
     "silent_since": ("silentSince", _TIME),
     "widest": ("widest", (int,)),
     "narrow_since": ("narrowSince", _TIME),
-    "fatal_errors": ("fatalErrors", (int, NoneType)),
+    "fatal_errors": ("fatalErrors", (dict,)),
     "fatal_at": ("fatalAt", _TIME),
     "reason": ("reason", _TEXT),
     "message": ("message", (str,)),
@@ -103,11 +103,15 @@ def _parse(document: store.Document) -> dict[str, KnownGpu]:
                 raise TypeError(f"{key} cannot be {type(entry[key]).__name__}")
         return {name: entry[key] for name, (key, _) in keys.items()}
 
+    def symptoms(entry: store.Document) -> Symptoms:
+        counts = {address: store.expect(count, int) for address, count in entry["fatalErrors"].items()}
+        return Symptoms(**read(entry, _SYMPTOM_KEYS) | {"fatal_errors": counts})
+
     return {
         normalize_address(address): KnownGpu(
             kind=Kind(entry["kind"]),
             siblings={normalize_address(a): store.expect(pci_id, str) for a, pci_id in entry["siblings"].items()},
-            symptoms=Symptoms(**read(entry["symptoms"], _SYMPTOM_KEYS)),
+            symptoms=symptoms(entry["symptoms"]),
             **read(entry, _GPU_KEYS),
         )
         for address, entry in document["gpus"].items()

@@ -176,7 +176,12 @@ class Rig:
 
     def start_agent(self):
         self.agent = Node(
-            self.host, self.state_dir, pod="gpu-fabric/agent", patch_status=self._patch, wake=lambda: None
+            self.host,
+            self.state_dir,
+            pod="gpu-fabric/agent",
+            patch_status=self._patch,
+            read_status=lambda: self.status,
+            wake=lambda: None,
         )
 
     def _patch(self, patch):

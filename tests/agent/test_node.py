@@ -15,7 +15,15 @@ BAD_GPU = "0000:1b:00.0"
 def test_each_machine_converges_in_order(make_node, machine, gpus, functions):
     node = make_node(machine)
     seen = node.settle(pool(None))
-    assert list(seen.steps) == ["HostReady", "SolePublisher", "FabricReady", "Bound", "Validated", "Published"]
+    assert list(seen.steps) == [
+        "HealthChecked",
+        "HostReady",
+        "SolePublisher",
+        "FabricReady",
+        "Bound",
+        "Validated",
+        "Published",
+    ]
     assert (seen.phase, seen.offered[BASE]) == ("Ready", gpus)
     assert sum("vfio" in (driver or "") for driver in node.host.drivers().values()) == functions
 

@@ -44,13 +44,16 @@ class Bench:
     def __init__(self, root):
         self.clock, self.log = SkippingClock(), []
         empty = pci.Inventory([])
-        self.runner = Runner(self.clock, lambda _: NodeFacts(Host(root), empty, pci.select(empty, pci.Selection())))
+        self.runner, self.facts = Runner(self.clock), NodeFacts(Host(root), empty, pci.select(empty, pci.Selection()))
+
+    def begin(self, plan=PLAN):
+        return self.runner.begin(plan, lambda: self.facts)
 
     def step(self, name, *answer, **options):
         return Scripted(name, self.log, *answer, **options)
 
     def apply(self, *steps, plan=PLAN):
-        run = self.runner.begin(plan)
+        run = self.begin(plan)
         self.runner.apply(run, steps)
         return {condition: (outcome.state, outcome.reason) for condition, outcome in run.outcomes.items()}
 
@@ -78,8 +81,8 @@ def test_a_step_that_is_not_done_stops_the_pass_and_pauses_the_rest(bench):
 
 
 def test_a_step_that_rules_out_gpus_lets_the_rest_go_on(bench):
-    first = bench.step("A", lambda: StepResult(FAILED, {"one": "why"}))
-    second = bench.step("B", lambda: StepResult(FAILED, {"one": "later", "two": "because"}, moved=True))
+    first = bench.step("A", lambda: StepResult(FAILED, {"one": "why"}, goes_on=True))
+    second = bench.step("B", lambda: StepResult(FAILED, {"one": "later", "two": "because"}, goes_on=True, moved=True))
     last = bench.step("C")
     assert bench.apply(first, second, last)["C"] == ("done", "Fine")
     assert last.ruled_out == {"one": "why", "two": "because"}
@@ -90,7 +93,7 @@ def test_a_step_that_rules_out_gpus_lets_the_rest_go_on(bench):
 def test_steps_are_undone_backwards_until_one_is_not_done(bench):
     steps = [bench.step("A"), bench.step("B", lambda: StepResult(FAILED)), bench.step("C"), bench.step("D")]
     steps[2].undo_condition = None
-    bench.runner.undo(bench.runner.begin(PLAN), steps)
+    bench.runner.undo(bench.begin(), steps)
     assert bench.log == ["UnD", "UnB"]
 
 
@@ -150,7 +153,7 @@ def test_an_unusable_host_fails_the_step_that_met_it(bench):
 @pytest.mark.parametrize(("first", "second"), [("apply", "undo"), ("undo", "apply")])
 def test_a_slow_result_is_void_once_its_step_has_run_the_other_way(bench, first, second):
     def run(method):
-        this = bench.runner.begin(PLAN)
+        this = bench.begin()
         getattr(bench.runner, method)(this, [step])
         return [outcome.reason for outcome in this.outcomes.values()]
 

@@ -1,13 +1,15 @@
 """The step that moves the selected cards to vfio, and whatever else we had moved back."""
 
 import logging
+from collections.abc import Collection, Iterable, Sequence
 
 from gpu_fabric import pci
-from gpu_fabric.agent.step import BackOff, NodeFacts, Step, StepResult
+from gpu_fabric.agent.step import NOT_ITS_OWN, BackOff, NodeFacts, Step, StepResult
+from gpu_fabric.agent.steps.health import not_answering
 from gpu_fabric.api.reasons import Reason
-from gpu_fabric.outcome import Outcome
+from gpu_fabric.outcome import Fault, Outcome
+from gpu_fabric.pci import checks
 from gpu_fabric.plan.node_plan import NodePlan
-from gpu_fabric.plan.selection import selection_of
 from gpu_fabric.text import sentences
 
 _log = logging.getLogger(__name__)
@@ -15,6 +17,7 @@ _log = logging.getLogger(__name__)
 # A move that failed half-way has reset the card, so it is tried again ever more slowly. A refusal costs nothing.
 _AFTER_WRITING = {pci.Reason.MOVE_FAILED, pci.Reason.UNDO_FAILED}
 _BACK_OFF = BackOff(first=2, longest=300)
+_SILENT = (Reason.GPU_UNREACHABLE, Reason.GPU_NOT_ANSWERING)
 
 
 class Bind(Step):
@@ -23,41 +26,122 @@ class Bind(Step):
 
     def __init__(self, binder: pci.Binder) -> None:
         self._binder = binder
-        self._converged: tuple[pci.Selection | None, Outcome] | None = None
+        self._clean_run: tuple[object, Outcome] | None = None  # what it left, and what it said
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
-        selection = selection_of(plan.primary, node.inventory) if plan.primary.binder == "agent" else None
-        looks_right = selection is None or all(function.on_vfio for function in node.selected.functions)
-        if looks_right and self._converged and self._converged[0] == selection:
-            return StepResult(self._converged[1])
-        report = self._converge(selection)
-        outcome = _outcome(report, Reason.BOUND if selection else Reason.ON_HOST_DRIVERS)
-        self._converged = (selection, outcome) if outcome.done else None
-        now = self._binder.scan().functions
-        left = [a for a in node.selected.addresses if selection and not (a in now and now[a].on_vfio)]
-        why = {refusal.address: refusal.message for refusal in report.refusals}
-        ruled_out = {} if outcome.done else {address: why.get(address, outcome.message) for address in left}
-        return StepResult(outcome, ruled_out, back_off=_back_off(report), moved=True)
+        ours = plan.primary.binder == "agent"
+        wanted = _to_bind(node) if ours else []
+        selection = _selection(wanted, plan) if wanted else None
+        last, found = self._clean_run, (selection, _drivers(node.inventory))
+        if last and last[0] == found and self._binder.is_recorded(node.inventory, wanted):
+            return StepResult(last[1])
+        report = _logged(self._binder.converge(selection))
+        now = self._binder.scan()
+        left = [a for a in wanted if not (a in now.functions and now.functions[a].on_vfio)]
+        ruled_out = _why_left(node, left, report.refusals)
+        costly, spared = [], []
+        for notice in report.refusals:
+            (spared if _costs_one_card(node, notice) else costly).append(notice)
+        # A card that the pool takes has a state to show its trouble. One that is being given back has none.
+        unstated = [notice for notice in spared if notice.address not in node.selected.addresses]
+        outcome = _outcome(costly, (*_warnings(report), *unstated), Reason.BOUND if ours else Reason.ON_HOST_DRIVERS)
+        self._clean_run = ((selection, _drivers(now)), outcome) if report.ok else None
+        return StepResult(outcome, ruled_out, goes_on=True, back_off=_back_off(report), moved=True)
 
     def undo(self, plan: NodePlan, node: NodeFacts) -> StepResult:
-        self._converged = None
-        report = self._converge(None)
-        return StepResult(_outcome(report, Reason.ON_HOST_DRIVERS), back_off=_back_off(report), moved=True)
+        self._clean_run = None
+        taken = node.selected.addresses if plan.primary.binder == "agent" else ()
+        report = _logged(self._binder.release(_selection(taken, plan)) if taken else self._binder.converge(None))
+        # If no card at all can go back, the host's driver is at fault.
+        refused = {notice.address for notice in report.refusals}
+        some_went = any(refused.isdisjoint(card.addresses) for card in node.selected.cards)
+        spared = [
+            notice
+            for notice in report.failures
+            if _costs_one_card(node, notice) and (some_went or _is_ruled_out(node, notice))
+        ]
+        costly = [notice for notice in report.refusals if notice not in spared]
+        outcome = _outcome(costly, (*_warnings(report), *spared), Reason.ON_HOST_DRIVERS)
+        return StepResult(outcome, back_off=_back_off(report), moved=True)
 
-    def _converge(self, selection: pci.Selection | None) -> pci.Report:
-        report = self._binder.converge(selection)
-        for move in report.moves:
-            _log.info("moved %s from %s to %s", move.address, move.from_driver, move.to_driver)
-        return report
+    def depends_on(self, node: NodeFacts) -> object:
+        """While one card backs off, another may come back, be cordoned or lose its driver."""
+        return _drivers(node.inventory), set(node.ruled_out), node.cordons
+
+
+def _to_bind(node: NodeFacts) -> list[str]:
+    """The selected functions, without the cards that are out of service and on a host driver, which stay there."""
+    if not node.ruled_out:
+        return list(node.selected.addresses)
+    wanted = []
+    for unit in checks.units(node.inventory, node.selected.addresses):
+        faults = [node.ruled_out[function.address] for function in unit if function.address in node.ruled_out]
+        # The binder neither moves nor gives back a silent card that it is asked to bind.
+        kept = any(fault.reason in _SILENT for fault in faults) or any(f.is_primary and f.on_vfio for f in unit)
+        if kept or not faults:
+            wanted += [function.address for function in unit]
+    return wanted
+
+
+def _selection(addresses: Sequence[str], plan: NodePlan) -> pci.Selection:
+    return pci.Selection(addresses=addresses, allow_boot_display=plan.primary.devices.allow_boot_display)
+
+
+def _drivers(inventory: pci.Inventory) -> dict[str, str | None]:
+    return {address: function.driver for address, function in inventory.functions.items()}
+
+
+def _why_left(node: NodeFacts, left: Collection[str], refusals: Sequence[pci.Notice]) -> dict[str, Fault]:
+    ruled_out = {}
+    for unit in checks.units(node.inventory, node.selected.addresses) if left else ():
+        addresses = [function.address for function in unit]
+        causes = [each for each in refusals if each.address in addresses] or [e for e in refusals if not e.address]
+        if causes and any(address in left for address in addresses):
+            cause = causes[0]
+            silent = cause.reason == Reason.GPU_UNREACHABLE  # one reading does not make it faulty
+            fault = not_answering(addresses[0]) if silent else Fault(cause.reason, cause.message)
+            ruled_out |= dict.fromkeys(addresses, fault)
+    return ruled_out
+
+
+def _is_ruled_out(node: NodeFacts, notice: pci.Notice) -> bool:
+    slot = (notice.address or "").rpartition(".")[0]
+    return any(address.rpartition(".")[0] == slot for address in (*node.ruled_out, *node.given_up))
+
+
+def _costs_one_card(node: NodeFacts, notice: pci.Notice) -> bool:
+    """Whether a refusal leaves the node's phase alone. The health check decides what a card that it knows of costs."""
+    if notice.address is None:
+        return False
+    if _is_ruled_out(node, notice) or notice.reason in (Reason.GPU_UNREACHABLE, Reason.NO_SUCH_DEVICE):
+        return True
+    return not notice.waiting and node.excuses(notice.address, notice.reason)
+
+
+def _warnings(report: pci.Report) -> list[pci.Notice]:
+    """Whether a missing GPU deserves one depends on what the node must have, so its state decides."""
+    return [notice for notice in report.warnings if notice.reason is not pci.Reason.GPU_MISSING]
+
+
+def _logged(report: pci.Report) -> pci.Report:
+    for move in report.moves:
+        _log.info("moved %s from %s to %s", move.address, move.from_driver, move.to_driver)
+    return report
 
 
 def _back_off(report: pci.Report) -> BackOff | None:
     return _BACK_OFF if any(refusal.reason in _AFTER_WRITING for refusal in report.refusals) else None
 
 
-def _outcome(report: pci.Report, success: Reason) -> Outcome:
-    warnings = tuple(dict.fromkeys(f"{notice.reason}: {notice.message}" for notice in report.warnings))
-    if notices := report.failures or report.waits:
-        message = sentences(notice.message for notice in notices)
-        return Outcome("failed" if report.failures else "blocked", notices[0].reason, message, warnings)
+def _outcome(refusals: Sequence[pci.Notice], warned: Iterable[pci.Notice], success: Reason) -> Outcome:
+    warnings = tuple(dict.fromkeys(f"{notice.reason}: {_with_address(notice)}" for notice in warned))
+    failures = [notice for notice in refusals if not notice.waiting]
+    if notices := failures or refusals:
+        message = sentences(map(_with_address, notices))
+        return Outcome("failed" if failures else "blocked", notices[0].reason, message, warnings)
     return success.outcome(warnings=warnings)
+
+
+def _with_address(notice: pci.Notice) -> str:
+    named = not notice.address or notice.address in notice.message or notice.reason in NOT_ITS_OWN
+    return notice.message if named else f"{notice.address}: {notice.message}"

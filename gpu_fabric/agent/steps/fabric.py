@@ -5,6 +5,7 @@ from gpu_fabric.agent.step import BackOff, Deadline, NodeFacts, Step, StepResult
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Driver, FabricError
 from gpu_fabric.fabric.errors import StartError
+from gpu_fabric.fabric.module_reader import Spared
 from gpu_fabric.fabric.node import NodeFabric
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import NodePlan
@@ -28,8 +29,12 @@ class PrepareFabric(Step):
         self._fabric = fabric
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
+        unfit = [address for address, fault in node.ruled_out.items() if fault.reason != Reason.GPU_CORDONED]
+        # The map also has the board's other GPUs, though no VM can get them.
+        others = (gpu.address for gpu in node.inventory.gpus if gpu.address not in node.taken)
         try:
-            warnings = self._fabric.prepare(plan)
+            spared = Spared(unfit, node.excused.union(others))
+            warnings = self._fabric.prepare(plan, whole_board=node.whole_board, spared=spared)
         except FabricError as error:
             return result_of(error, plan, node)
         if plan.fabric:
@@ -63,6 +68,11 @@ def result_of(error: FabricError, plan: NodePlan, node: NodeFacts) -> StepResult
 def busy(plan: NodePlan) -> StepResult:
     """The result while Fabric Manager starts or GPUs are reset, which can take minutes."""
     return StepResult(_BUSY, deadline=_deadline(plan, _BUSY.reason))
+
+
+def unanswered(outcome: Outcome, plan: NodePlan) -> StepResult:
+    """The result of another step that waits for Fabric Manager. It shares this step's time."""
+    return StepResult(outcome, deadline=_deadline(plan, Reason.WAITING_FOR_FABRIC_MANAGER))
 
 
 def _deadline(plan: NodePlan, reason: str, detail: str = "") -> Deadline:

@@ -14,6 +14,7 @@ class CheckHost(Step):
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         if refusals := node.selected.refusals:
             return StepResult(Outcome("failed", refusals[0].reason, sentences(each.message for each in refusals)))
-        if any(group.binder != "none" for group in plan.groups) and not node.inventory.has_iommu:
+        binds = node.selected.cards and any(group.binder != "none" for group in plan.groups)
+        if binds and not node.inventory.has_iommu:
             return StepResult(Reason.NO_IOMMU.outcome(pci.why_no_iommu(node.host)))
         return StepResult(Reason.HOST_READY.outcome())

@@ -1,10 +1,15 @@
 """The step that offers the usable GPUs to the kubelet, or leaves that to the pool's publisher."""
 
 from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult
+from gpu_fabric.agent.steps.fabric import unanswered
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
 from gpu_fabric.outcome import Outcome
-from gpu_fabric.plan.node_plan import NodePlan
+from gpu_fabric.pci import Kind
+from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
+from gpu_fabric.plan.publishers import RunBy
 from gpu_fabric.publish.node import Publishing
+from gpu_fabric.text import listing
 
 _KUBELET_SECONDS = 120
 
@@ -17,7 +22,17 @@ class Publish(Step):
         self._publishing, self._fabric = publishing, fabric
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
-        return from_kubelet(self._serve(plan, node, accepting=True))
+        outcome = self._serve(plan, node, accepting=True)
+        if outcome.reason == Reason.WAITING_FOR_PARTITIONS:
+            return unanswered(outcome, plan)
+        if outcome.reason == Reason.LAYOUT_DOES_NOT_FIT and self._has_shrunk(node):
+            outcome = Reason.PUBLISHED.outcome("The kubelet has what is left of the layout.", outcome.warnings)
+        settled = outcome.done or outcome.reason == Reason.NOTHING_TO_OFFER
+        if settled and (node.ruled_out or node.given_up) and not self._could_start(plan.primary, node):
+            lost = listing(sorted({*node.ruled_out, *node.given_up}.intersection({*node.taken, *node.given_up})))
+            message = f"No VM can start without {lost}. Mend or uncordon one; `gpu-fabric status --devices` lists them."
+            outcome = Reason.NO_GPU_IN_SERVICE.outcome(message, outcome.warnings)
+        return from_kubelet(outcome)
 
     def undo(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         return from_kubelet(self._publishing.withdraw(self._fabric.board()))
@@ -29,8 +44,29 @@ class Publish(Step):
         usable = node.usable if plan.primary.binder == "agent" else []
         return self._publishing.serve(plan.primary, node.inventory, usable, self._fabric.board(), accepting=accepting)
 
+    def _has_shrunk(self, node: NodeFacts) -> bool:
+        """Whether Fabric Manager's table lacks a GPU that is out of service, and so says nothing of the layout."""
+        listed = {address for partition in self._partitions() for address in partition}
+        return not listed.issuperset({*node.given_up, *node.ruled_out.keys() & set(node.taken)})
+
+    def _could_start(self, group: GpuGroup, node: NodeFacts) -> bool:
+        """Whether a VM could start if no other ran."""
+        if group.publisher.run_by is not RunBy.AGENT:  # it knows nothing of a cordon
+            faults = (node.ruled_out.get(gpu.address) for gpu in node.selected.gpus)
+            return any(fault is None or fault.reason == Reason.GPU_CORDONED for fault in faults)
+        gpus = {function.address for each in node.usable for function in each.functions if function.kind is Kind.GPU}
+        if sizes := group.layout or group.resources.partitions:
+            return any(len(each) in sizes and gpus.issuperset(each) for each in self._partitions())
+        return bool(gpus)
+
+    def _partitions(self) -> list[tuple[str, ...]]:
+        board = self._fabric.board()
+        return [p.addresses for p in (board.last_table() if board else ()) if len(p.addresses) == len(p.modules)]
+
 
 def from_kubelet(outcome: Outcome) -> StepResult:
-    """The result of something that depends on the kubelet, whose waits all have one deadline."""
-    advice = f"Still so after {_KUBELET_SECONDS} s: check the kubelet, and its sockets in /var/lib/kubelet."
+    """The result of publishing, whose waits all have the same time."""
+    at_fault = outcome.reason in (Reason.WAITING_FOR_KUBELET, Reason.ASKING_KUBELET)
+    where = ": check the kubelet, and its sockets in /var/lib/kubelet" if at_fault else ""
+    advice = f"Still so after {_KUBELET_SECONDS} s{where}."
     return StepResult(outcome, deadline=Deadline(outcome.reason, _KUBELET_SECONDS, advice))
