@@ -1,9 +1,11 @@
-"""Steering and observing one host's simulated NVIDIA software, for tests."""
+"""Steering and observing one host's simulated NVIDIA software, for tests and for `gpu-fabric lab fault`."""
 
+from gpu_fabric.fabric import paths
+from gpu_fabric.host import HostError
 from gpu_fabric.lab.hardware.host import SimulatedHost
 from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager, programs
 from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
-from gpu_fabric.lab.hardware.nvidia.state import DEFAULT_VERSION, State, locked
+from gpu_fabric.lab.hardware.nvidia.state import DEFAULT_VERSION, State, locked, put
 
 
 class SimulatedNvidia:
@@ -25,6 +27,16 @@ class SimulatedNvidia:
     def active(self) -> list[int]:
         """The partitions that the switches route, whatever Fabric Manager believes."""
         return self._read().routed
+
+    def listed(self) -> list[int]:
+        """The partitions in Fabric Manager's table."""
+        with locked(self._host) as state:
+            return sorted(FabricManager(self._host, state).table)
+
+    def failing(self) -> list[str]:
+        """The GPUs with which some partition cannot be activated now."""
+        with locked(self._host) as state:
+            return FabricManager(self._host, state).failing_gpus(len(self._host.layout.gpus))
 
     def disturbed(self) -> list[int]:
         """Every partition that ever lost its links while a workload had one of its GPUs open."""
@@ -59,6 +71,56 @@ class SimulatedNvidia:
         with locked(self._host) as state:
             FabricManager(self._host, state).stop(crash=True)
 
+    def hang_fabric_manager(self, on: bool = True) -> None:
+        """Fabric Manager runs and gives no answer, also after a restart, until this is turned off."""
+        with locked(self._host) as state:
+            state.fabric_manager_hung = on
+
+    def deactivate_partition(self, partition: int) -> None:
+        """Deactivate a partition as any other client of Fabric Manager could."""
+        with locked(self._host) as state:
+            daemon = FabricManager(self._host, state)
+            if not daemon.runs or daemon.readiness():
+                raise HostError("Fabric Manager serves no partitions now. Use a ready node in mode shared-nvswitch.")
+            if daemon.deactivate(partition):
+                active = ", ".join(map(str, state.active)) or "none"
+                raise HostError(f"Partition {partition} is not active. The active ones are: {active}.")
+
+    def lose_state_file(self) -> None:
+        """Delete Fabric Manager's own state. Unless a partition changes first, its next start cuts every link."""
+        self._host.path(paths.STATE_FILE).unlink(missing_ok=True)
+
+    def empty_partition_record(self) -> None:
+        """Empty the list of active partitions that gpu-fabric keeps beside Fabric Manager's state."""
+        put(self._host.path(paths.ACTIVE_RECORD))
+
+    def fail_activation(self, address: str, on: bool = True, *, alone: bool = True) -> None:
+        """No partition with this GPU can be activated. Unless `alone`, its own can: that needs no link."""
+        self._require_board_gpu(address)
+        with locked(self._host) as state:
+            state.untrainable.pop(address, None)
+            if on:
+                state.untrainable[address] = 1 if alone else 2
+
+    def drop_from_fabric(self, address: str, on: bool = True) -> None:
+        """Take a GPU's links down, or bring them up, and end Fabric Manager so that its next start finds that."""
+        self._require_board_gpu(address)
+        with locked(self._host) as state:
+            state.unlinked = sorted({*state.unlinked, address} if on else {*state.unlinked} - {address})
+            if on != (address in state.dropped):
+                FabricManager(self._host, state).stop(crash=True)
+
+    def mend_fabric(self, address: str | None = None) -> None:
+        """End one GPU's NVLink faults, or all faults. Fabric Manager is ended if a start would list more GPUs."""
+        with locked(self._host) as state:
+            if address is None:
+                state.fabric_manager_hung = state.fabric_manager_stalled = False
+            state.untrainable = {a: size for a, size in state.untrainable.items() if address not in (None, a)}
+            state.unlinked = [a for a in state.unlinked if address not in (None, a)]
+            daemon = FabricManager(self._host, state)
+            if set(state.dropped) - set(daemon.faulty_gpus()):
+                daemon.stop(crash=True)
+
     def use_old_image(self, old: bool = True) -> None:
         """From its next start, the driver pod ignores NVFM_CONFIG_ variables, writes no status and has no libnvfm."""
         with locked(self._host) as state:
@@ -78,6 +140,12 @@ class SimulatedNvidia:
         """Have nvidia-smi give these IDs, by address. It shows 0 as N/A."""
         with locked(self._host) as state:
             state.module_ids = module_ids
+
+    def _require_board_gpu(self, address: str) -> None:
+        if not self._host.layout.nvswitches:
+            raise HostError("This machine has no NVSwitch, so it has no Fabric Manager. Use an HGX node.")
+        if address not in (gpus := sorted(boards.module_ids(self._host.layout))):
+            raise HostError(f"{address} is not a GPU of this board. Choose from {', '.join(gpus)}.")
 
     def _read(self) -> State:
         with locked(self._host) as state:

@@ -2,16 +2,17 @@
 
 import json
 
+from gpu_fabric.host import HostError
 from gpu_fabric.lab.hardware.kernel_host import KernelHost
 from gpu_fabric.lab.hardware.nvidia import boards
-from gpu_fabric.lab.hardware.nvidia.state import State, put
+from gpu_fabric.lab.hardware.nvidia.state import State, locked, put
 
 CONFIG = "usr/share/nvidia/nvswitch/fabricmanager.cfg"
 PROGRAM = "usr/bin/nv-fabricmanager"
 LIBRARY = "usr/lib/x86_64-linux-gnu/libnvfm.so.1"
 
 BAD_PARAMETER, NOT_SUPPORTED, NOT_CONFIGURED, NOT_CONNECTED = -1, -3, -8, -9
-_ALREADY_ACTIVE, _NOT_ACTIVE, _OVERLAPS = -17, -18, -24
+_NVLINK_ERROR, _ALREADY_ACTIVE, _NOT_ACTIVE, _OVERLAPS = -10, -17, -18, -24
 _PID_FILE = "run/nvidia-fabricmanager/nv-fabricmanager.pid"
 _SHIPPED_CONFIG = """\
 # A simulated Fabric Manager's configuration
@@ -45,12 +46,43 @@ def install(host: KernelHost, root: str, version: str, *, library: bool = True) 
         (folder / LIBRARY).unlink(missing_ok=True)
 
 
+def wait_while_hung(host: KernelHost, timeout: float) -> None:
+    """Keep a client waiting for as long as Fabric Manager hangs. Raises HostError once its time is up."""
+    deadline = host.clock.monotonic() + timeout
+    while True:
+        with locked(host) as state:
+            if not (state.fabric_manager_hung and FabricManager(host, state).runs):
+                return
+        if host.clock.monotonic() >= deadline:
+            raise HostError(f"The client of Fabric Manager did not end in {timeout:g} s.")
+        host.clock.sleep(1)
+
+
 class FabricManager:
-    """The caller holds the lock on `state`."""
+    """The caller holds the lock on `state`.
+
+    Like NVIDIA's it is no health monitor: it looks for faulty GPUs only as it starts, and when it trains links.
+    """
 
     def __init__(self, host: KernelHost, state: State) -> None:
         self._host, self._state = host, state
-        self.table = boards.partitions(host.layout)
+        self._board = boards.partitions(host.layout)
+        self._module_ids = boards.module_ids(host.layout)
+
+    @property
+    def table(self) -> boards.Table:
+        """The partitions that it lists."""
+        dropped = {self._module_ids[address] for address in self._state.dropped}
+        return {partition: modules for partition, modules in self._board.items() if dropped.isdisjoint(modules)}
+
+    def faulty_gpus(self) -> list[str]:
+        """The GPUs that a start would leave out."""
+        return [a for a in self._module_ids if a in self._state.unlinked or not self._host.answers(a)]
+
+    def failing_gpus(self, size: int) -> list[str]:
+        """The GPUs whose links cannot be trained in a partition of that size."""
+        untrainable = [address for address, smallest in self._state.untrainable.items() if size >= smallest]
+        return sorted({*self.faulty_gpus(), *untrainable})
 
     @property
     def runs(self) -> bool:
@@ -74,6 +106,7 @@ class FabricManager:
         socket = config.get("FM_CMD_UNIX_SOCKET_PATH")
         state.address = str(host.path(socket)) if socket else f"127.0.0.1:{config.get('FM_CMD_PORT_NUMBER')}"
         state.root, state.mode, state.state_file, state.awaits_list, state.active = root, mode, state_file, resuming, []
+        state.dropped = self.faulty_gpus()
         state.pid = host.hold([switch.address for switch in host.layout.nvswitches], command="nv-fabricmanager").pid
         put(host.path(f"proc/{state.pid}/cmdline"), f"nv-fabricmanager\0-c\0/{CONFIG}\0")
         put(host.path(_PID_FILE), f"{state.pid}\n")
@@ -93,14 +126,13 @@ class FabricManager:
 
     def cut(self, partitions: list[int]) -> None:
         """Stop routing some partitions, noting those that a workload was using."""
-        module_ids = boards.module_ids(self._host.layout)
         held = {
-            module_ids.get(address)
+            self._module_ids.get(address)
             for command, addresses in self._host.processes().values()
             for address in addresses
             if command != "nvidia-persistenced"
         }
-        self._state.disturbed += [partition for partition in partitions if held & set(self.table[partition])]
+        self._state.disturbed += [partition for partition in partitions if held & set(self._board[partition])]
         self._state.routed = [partition for partition in self._state.routed if partition not in partitions]
 
     def connect(self, address: str) -> int:
@@ -121,6 +153,9 @@ class FabricManager:
             return _ALREADY_ACTIVE
         if any(set(self.table[partition]) & set(self.table[other]) for other in state.active):
             return _OVERLAPS
+        modules = self.table[partition]
+        if any(self._module_ids[address] in modules for address in self.failing_gpus(len(modules))):
+            return _NVLINK_ERROR
         state.active = sorted([*state.active, partition])
         state.routed = sorted({*state.routed, partition})
         self._save()
@@ -167,7 +202,7 @@ class FabricManager:
 
     def _modules_of(self, vfs: list[str]) -> tuple[int | None, ...]:
         parents = {device.address: device.physfn for device in self._host.layout.devices}
-        return tuple(boards.module_ids(self._host.layout).get(parents.get(vf) or "") for vf in vfs)
+        return tuple(self._module_ids.get(parents.get(vf) or "") for vf in vfs)
 
     def _save(self) -> None:
         if self._state.mode != "0":

@@ -21,6 +21,9 @@ class State:
     old_image: bool = False
     driver_stalled: bool = False
     fabric_manager_stalled: bool = False
+    fabric_manager_hung: bool = False
+    untrainable: dict[str, int] = field(default_factory=dict)  # by address: the smallest partition size that fails
+    unlinked: list[str] = field(default_factory=list)  # GPUs whose links Fabric Manager finds down as it starts
     module_ids: dict[str, int] = field(default_factory=dict)  # in place of the board's own, by address
     # What happened, also kept.
     events: list[str] = field(default_factory=list)
@@ -35,6 +38,7 @@ class State:
     state_file: str = ""
     awaits_list: bool = False
     active: list[int] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)  # the GPUs that it found faulty as it started
 
 
 @contextlib.contextmanager
