@@ -1,12 +1,13 @@
 """The names of `gpu_fabric.publish.__all__`, with the first release's signatures, over today's code."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from gpu_fabric.clock import Clock
-from gpu_fabric.fabric import Board
+from gpu_fabric.fabric import Board, FabricError
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Inventory, UsableGroup
@@ -20,6 +21,8 @@ from gpu_fabric.publish.kubelet.api.deviceplugin_pb2 import ContainerAllocateRes
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
 from gpu_fabric.publish.workloads import find_workloads
+
+_TABLE_SECONDS = 60
 
 Granted = GrantStatus
 KubeletError = errors.KubeletError
@@ -119,6 +122,9 @@ class DevicePlugin:
     ) -> Outcome:
         """Offer these groups. With a reason in `closed`, serve only the pods that have their devices already."""
         settings = plugin.PluginSettings(terms, terms.layout, terms.kata)
+        if board is not None and terms.partitions:
+            with contextlib.suppress(FabricError):  # the board remembers it, and the outcome tells it
+                board.refresh(_TABLE_SECONDS)
         usable = publisher.Usable(inventory, groups, board)
         return self._plugin.publish(settings, usable, Pause(closed) if closed else None)
 

@@ -1,6 +1,7 @@
 """Which partitions are active. After a restart Fabric Manager expects its caller to know."""
 
 import contextlib
+import copy
 import fcntl
 import os
 from collections.abc import Iterator
@@ -48,10 +49,14 @@ _FORMAT = store.Format(_parse, _serialize, indent=1)
 
 
 class ActiveSetFile:
-    """The file that holds an `ActiveSet`. The start-up scripts look in it for the key "id"."""
+    """The file that holds an `ActiveSet`. The start-up scripts look in it for the key "id".
+
+    A file that is lost or damaged reads as what this object last saved in this boot.
+    """
 
     def __init__(self, host: Host) -> None:
-        self.path = host.path(paths.ACTIVE_RECORD)
+        self._host, self.path = host, host.path(paths.ACTIVE_RECORD)
+        self._saved = ActiveSet()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -69,11 +74,15 @@ class ActiveSetFile:
 
     def load(self) -> ActiveSet:
         try:
-            return files.load(_FORMAT, self.path) or ActiveSet()
+            return files.load(_FORMAT, self.path) or self._as_last_saved()
         except FabricError as error:
             if error.reason != Reason.RECORD_CORRUPT:
                 raise
-            return ActiveSet()  # the next listing writes it anew
+            return self._as_last_saved()  # the next listing writes it anew
 
     def save(self, active: ActiveSet) -> None:
+        self._saved = copy.deepcopy(active)
         files.save(_FORMAT, self.path, active)
+
+    def _as_last_saved(self) -> ActiveSet:
+        return copy.deepcopy(self._saved) if self._saved.instance.startswith(self._host.boot_id()) else ActiveSet()

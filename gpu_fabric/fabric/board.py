@@ -1,6 +1,8 @@
 """An HGX board's partitions, by PCI address."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +11,8 @@ from gpu_fabric.fabric.active import ActivePartition, ActiveSet, ActiveSetFile
 from gpu_fabric.fabric.client import Client, Row
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
+
+_UNKNOWN_PARTITION, _AWAITS_LIST = -1, -8
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class Board:
         self._driver, self._modules, self._timeout = driver, modules, timeout
         self._active = ActiveSetFile(driver.host)
         self._last_rows: list[Row] = []
+        self._answered_at = -math.inf
+        self._failure: FabricError | None = FabricError("Fabric Manager has not been asked yet.", transient=True)
+
+    @property
+    def failure(self) -> FabricError | None:
+        """Why `last_table` cannot be relied on, until Fabric Manager answers again."""
+        return self._failure
 
     def partitions(self) -> list[Partition]:
         """The partitions whose GPUs are all in the module map, by ID. Each call asks Fabric Manager."""
@@ -56,6 +67,19 @@ class Board:
     def last_table(self) -> list[Partition]:
         """What Fabric Manager said last, without asking."""
         return self._mapped(self._last_rows)
+
+    def refresh(self, seconds: float) -> None:
+        """Ask for the table, unless Fabric Manager gave it less than `seconds` ago and has not failed since."""
+        if self._failure or self._driver.host.clock.monotonic() - self._answered_at >= seconds:
+            self.table()
+
+    def size(self) -> int:
+        """How many GPUs the module map has."""
+        return len(self._modules())
+
+    def is_driver_loaded(self) -> bool:
+        """Without NVIDIA's module no partition is routed, whatever Fabric Manager said last."""
+        return self._driver.host.exists("sys/module/nvidia")
 
     def activate(self, id: int, vfs: Sequence[str] = ()) -> None:
         """Activate a partition, unless it is. In vGPU mode `vfs` has a function of each GPU, in module order."""
@@ -72,7 +96,12 @@ class Board:
             # Recorded first, so that a restart at any moment from here on resumes it.
             session.record.partitions[id] = ActivePartition(id, tuple(vfs))
             self._active.save(session.record)
-            session.rows = session.client.set_active(id, True, vfs)
+            try:
+                session.rows = session.client.set_active(id, True, vfs)
+            except FabricError as error:
+                if not error.transient:
+                    self._remember(session)  # or a restart would resume what never was
+                raise
 
     def deactivate(self, id: int) -> None:
         """Deactivate a partition, if it is active."""
@@ -83,6 +112,14 @@ class Board:
     def activations(self) -> list[ActivePartition]:
         """What is recorded as active, without asking."""
         return list(self._active.load().partitions.values())
+
+    def forget_interruption(self, id: int) -> None:
+        """Note that no VM was there to lose its links when a restart took this partition down."""
+        with self._active.locked():
+            record = self._active.load()
+            if id in record.partitions:
+                record.partitions[id] = replace(record.partitions[id], interrupted=False)
+                self._active.save(record)
 
     def free_leaked(self, in_use: Collection[str] | None) -> None:
         """Of the partitions from before a restart, deactivate those with no GPU `in_use`. None keeps them all."""
@@ -99,16 +136,26 @@ class Board:
     @contextlib.contextmanager
     def _session(self) -> Iterator[_Session]:
         with self._active.locked():
-            daemon = self._driver.daemon()
-            if daemon is None:
-                message = "Fabric Manager is not running. Start the unit nvidia-fabricmanager, or the driver's pod."
-                raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
-            client, record = Client(self._driver, daemon, self._timeout), self._active.load()
-            rows = client.table() if record.instance == daemon.instance else _restore_partitions(client, daemon, record)
-            session = _Session(daemon, client, record, rows)
-            self._remember(session)
-            yield session
-            self._remember(session)
+            session = None
+            try:
+                session = self._begin()
+                yield session
+                self._remember(session)
+            except FabricError as error:
+                if session is None or error.transient:
+                    self._failure = error
+                raise
+
+    def _begin(self) -> _Session:
+        daemon = self._driver.daemon()
+        if daemon is None:
+            message = "Fabric Manager is not running. Start the unit nvidia-fabricmanager, or the driver's pod."
+            raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True)
+        client, record = Client(self._driver, daemon, self._timeout), self._active.load()
+        rows = client.table() if record.instance == daemon.instance else _restore_partitions(client, daemon, record)
+        session = _Session(daemon, client, record, rows)
+        self._remember(session)
+        return session
 
     def _remember(self, session: _Session) -> None:
         now = self._driver.daemon()
@@ -121,7 +168,8 @@ class Board:
         active = {row.id: known.get(row.id, ActivePartition(row.id)) for row in session.rows if row.active}
         session.record = ActiveSet(now.instance, active)
         self._active.save(session.record)
-        self._last_rows = session.rows
+        self._last_rows, self._failure = session.rows, None
+        self._answered_at = self._driver.host.clock.monotonic()
 
     def _mapped(self, rows: list[Row]) -> list[Partition]:
         modules = self._modules()
@@ -152,12 +200,28 @@ def _resume(client: Client, record: ActiveSet) -> list[Row]:
             rows = client.table()
             if any(row.active for row in rows):
                 return rows  # someone else resumed it, and an empty list could undo that
+    # A start drops the partitions of a GPU that it finds faulty. Their IDs spoil the whole list, and which they are
+    # cannot be asked before a list has been taken. So the longest list that it takes is searched for.
+    ids = sorted(record.partitions)
+    for kept in (each for count in range(len(ids), -1, -1) for each in itertools.combinations(ids, count)):
+        if (resumed := _try_to_resume(client, kept)) is not None:
+            return resumed
+    return client.table()
+
+
+def _try_to_resume(client: Client, ids: Sequence[int]) -> list[Row] | None:
+    """The table, or None if Fabric Manager does not know one of these IDs and still waits for its list."""
     try:
-        return client.resume(sorted(record.partitions))
-    except FabricError as error:
-        if error.transient:
+        return client.resume(ids)
+    except FabricError as refusal:
+        if refusal.transient:
             raise
-        return client.table()  # it takes the list only once
+        try:
+            return client.table()  # it takes the list only once
+        except FabricError as error:
+            if (refusal.code, error.code) != (_UNKNOWN_PARTITION, _AWAITS_LIST):
+                raise
+            return None
 
 
 def _row(rows: list[Row], partition: int) -> Row:

@@ -26,11 +26,12 @@ _MEANINGS = {
     -6: ("VERSION_MISMATCH", "This libnvfm has other data layouts than gpu-fabric knows. Upgrade gpu-fabric"),
     -7: ("IN_USE", _LOOK_AT_LOG),
     -8: ("NOT_CONFIGURED", "It is still starting. Try again"),
-    -9: ("CONNECTION_NOT_VALID", "It cannot be reached. Check that it runs"),
+    -9: ("CONNECTION_NOT_VALID", "Check that it runs, and restart it if its file has changed since it started"),
     -10: ("NVLINK_ERROR", f"A link could not be trained. {_LOOK_AT_LOG}"),
     -22: ("NOT_READY", "It is still starting. Try again"),
 }
 _TRANSIENT = (*_STILL_STARTING, -5, -9)
+_WRONG_ADDRESS = (-4, -9)
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,13 @@ class Client:
 
     def __init__(self, driver: Driver, daemon: Daemon, timeout: float = 30) -> None:
         self._host, self._library, self._timeout = driver.host, driver.library(), timeout
+        self._how_to_restart = driver.how_to_restart()
         values = daemon.config
         if socket := values.get(config.SOCKET):
-            self._address = str(files.resolve(driver.host.root, socket))
+            self._address, self._where = str(files.resolve(driver.host.root, socket)), socket
         else:
             port = values.get("FM_CMD_PORT_NUMBER") or "6666"
-            self._address = f"{values.get('FM_CMD_BIND_INTERFACE') or '127.0.0.1'}:{port}"
+            self._address = self._where = f"{values.get('FM_CMD_BIND_INTERFACE') or '127.0.0.1'}:{port}"
 
     def table(self) -> list[Row]:
         return self._rows(self._ask("list"))
@@ -86,7 +88,8 @@ class Client:
         try:
             done = self._host.run_helper(_HELPER, [str(self._library), self._address, *request], timeout=self._timeout)
         except HostError:
-            message = f"Fabric Manager gave no answer in {self._timeout:g} s. {_LOOK_AT_LOG}."
+            message = f"Fabric Manager gave no answer at {self._where} in {self._timeout:g} s. {_LOOK_AT_LOG}."
+            message = f"{message} {self._how_to_restart}."
             raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True) from None
         if done.returncode:
             cause = f"signal {-done.returncode}" if done.returncode < 0 else said(done)
@@ -98,11 +101,11 @@ class Client:
             raise FabricError(message, Reason.LIBRARY_MISSING)
         return answer
 
-    @staticmethod
-    def _rows(answer: dict[str, Any]) -> list[Row]:
+    def _rows(self, answer: dict[str, Any]) -> list[Row]:
         if code := answer.get("code"):
             name, advice = _MEANINGS.get(code, ("", _LOOK_AT_LOG))
-            message = f"Fabric Manager answered {answer['function']} with {f'{name} ({code})' if name else code}."
+            who = f"Fabric Manager at {self._where}" if code in _WRONG_ADDRESS else "Fabric Manager"
+            message = f"{who} answered {answer['function']} with {f'{name} ({code})' if name else code}."
             reason = Reason.WAITING_FOR_FABRIC_MANAGER if code in _TRANSIENT else Reason.FABRIC_MANAGER_ERROR
             raise FabricError(f"{message} {advice}.", reason, transient=code in _TRANSIENT, code=code)
         rows = (Row(row["id"], tuple(row["modules"]), row["active"]) for row in answer["partitions"])

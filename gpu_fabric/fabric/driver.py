@@ -93,6 +93,12 @@ class Driver:
         resuming = values.get(config.RESTART) == "1" or not {"-r", "--restart"}.isdisjoint(arguments)
         return Daemon("/".join([self.host.boot_id(), self._pid, *started]), path, values, resuming)
 
+    def how_to_restart(self) -> str:
+        """How to restart Fabric Manager, as a sentence without its full stop."""
+        if self.root == "/":
+            return "To restart it, run `systemctl restart nvidia-fabricmanager` on the node"
+        return "To restart it, kill nv-fabricmanager on the node; under the GPU Operator, delete its pod when idle"
+
     def last_logged_error(self) -> str:
         """The last error in Fabric Manager's log at its default place, without its time. Empty if there is none."""
         try:

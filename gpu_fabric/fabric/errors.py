@@ -2,6 +2,9 @@
 
 from gpu_fabric.api.reasons import Reason
 
+# GENERIC_ERROR, NVLINK_ERROR, RESOURCE_BAD, and from PARTITION_MISWIRED_TRUNKS to PARTITION_ROUTE_PROGRAMMING_ERROR.
+_HARDWARE_CODES = (-2, -10, -11, -25, -26, -27, -28, -29)
+
 
 class FabricError(Exception):
     """A failure of NVIDIA's driver, of Fabric Manager or of their files. The message gives the cause and the fix.
@@ -22,6 +25,11 @@ class FabricError(Exception):
         self.reason = reason
         self.transient = transient
         self.code = code
+
+    @property
+    def is_hardware_fault(self) -> bool:
+        """Whether an activation failed for its GPUs, links or switches, and not for how or when it was asked."""
+        return self.code in _HARDWARE_CODES
 
 
 class StartError(FabricError):

@@ -10,16 +10,19 @@ from gpu_fabric.fabric import checks, files, paths
 from gpu_fabric.fabric.board import Board
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
-from gpu_fabric.fabric.module_reader import ModuleReader
+from gpu_fabric.fabric.module_map import board_gpus
+from gpu_fabric.fabric.module_reader import NONE_SPARED, ModuleReader, Spared
 from gpu_fabric.fabric.setup import Setup
 from gpu_fabric.host import Host
-from gpu_fabric.pci import Binder, Inventory
+from gpu_fabric.outcome import Fault
+from gpu_fabric.pci import Binder, Inventory, holders
 from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
 from gpu_fabric.plan.selection import selection_of
 from gpu_fabric.spec.fabric import FabricManagerSettings, FabricMode, FabricStatus, ModuleStatus, PartitionStatus
 
 _NOT_SUPPORTED = -3
-_REFRESH_SECONDS = 300
+# Each question costs a process. This asks on every second idle pass, and at once when one of the files has changed.
+_REFRESH_SECONDS = 25
 
 
 class PartitionOwner(Protocol):
@@ -49,8 +52,8 @@ class _Reading:
 class NodeFabric:
     """A node's driver and Fabric Manager.
 
-    `prepare`, `validate` and `release` may take minutes, must not overlap, and raise FabricError. They start no process
-    while nothing changes. The other methods may be called meanwhile.
+    `prepare`, `validate` and `release` may take minutes, must not overlap, and raise FabricError. They alone keep the
+    board's table fresh. The other methods may be called meanwhile.
     """
 
     def __init__(self, host: Host, state_dir: Path, binder: Binder, owner: PartitionOwner) -> None:
@@ -58,13 +61,20 @@ class NodeFabric:
         self._setup = Setup(host, state_dir, self._require_idle)
         self._module_reader = ModuleReader(host, state_dir, binder, self._users)
         self._reading: _Reading | None = None
-        self._listed: tuple[object, float] = (None, 0)
+        self._listed_at: object = None
+        self._faults: dict[str, Fault] = {}
 
-    def prepare(self, plan: NodePlan) -> tuple[str, ...]:
-        """Bring the driver and Fabric Manager to the plan, and store the module map. Returns warnings."""
+    def prepare(
+        self, plan: NodePlan, *, whole_board: bool | None = None, spared: Spared = NONE_SPARED
+    ) -> tuple[str, ...]:
+        """Bring the driver and Fabric Manager to the plan, and store the module map. Returns warnings.
+
+        `whole_board` says whether the switches go to VMs. Unset, that follows from the GPUs that are on the bus.
+        """
         inventory, group = self._binder.scan(), plan.primary
         settings = plan.fabric.settings if plan.fabric else None
-        whole_board = selection_of(group, inventory).nvswitches
+        if whole_board is None:
+            whole_board = selection_of(group, inventory).nvswitches
         if self._setup.differs_from(settings, whole_board=whole_board):
             self.release()
         if settings is None:
@@ -82,11 +92,12 @@ class NodeFabric:
         self._read_back(settings, reading, inventory)
         if partitioned:
             if group.binder == "agent":
-                self._module_reader.complete(reading.driver, inventory)
+                self._module_reader.complete(reading.driver, inventory, spared)
             else:
-                self._module_reader.record(reading.driver, inventory)  # the binder is not ours, so no GPU is lent
+                self._module_reader.record(reading.driver, inventory, spared)  # the binder is not ours: no GPU is lent
             self._free_leaked(group, reading.board, inventory)
-        return self._warnings(reading.board)
+            self._faults = self._outside_fabric(reading, inventory, map_is_whole=group.binder == "agent")
+        return (*self._setup.warnings.values(), *self._interruptions(reading.board, inventory))
 
     def validate(self, settings: FabricManagerSettings) -> None:
         """Check that the driver and Fabric Manager still run as declared."""
@@ -101,8 +112,12 @@ class NodeFabric:
             self._owner.free_all(self._open(source).board)
             files.remove(self._host.path(paths.ACTIVE_RECORD))
         self._setup.undo()
-        self._reading, self._module_reader.modules, self._listed = None, {}, (None, 0)
+        self._reading, self._module_reader.modules, self._listed_at, self._faults = None, {}, None, {}
         return tuple(self._setup.warnings.values())
+
+    def faults(self) -> dict[str, Fault]:
+        """The board's GPUs that were in no partition when `prepare` last succeeded, by address."""
+        return dict(self._faults)
 
     def vgpu_workloads(self) -> list[str]:
         """The active partitions, as a stand-in for the vGPU VMs, whose use of their virtual functions we cannot see."""
@@ -186,17 +201,16 @@ class NodeFabric:
         daemon = checks.check_daemon(daemon, settings)
         if settings.mode == "full-passthrough":
             return
-        if self._listed[0] == self._change_token(daemon, inventory) and self._host.clock.monotonic() < self._listed[1]:
-            return
+        unchanged = self._listed_at == self._change_token(daemon, inventory)
         try:
-            reading.board.table()
+            reading.board.refresh(_REFRESH_SECONDS if unchanged else 0)
         except FabricError as error:
             if error.code != _NOT_SUPPORTED:
                 raise
             self._update_reading(settings, mode="full-passthrough")
             message = f"Fabric Manager runs in mode full-passthrough, not {settings.mode} as its file says."
-            raise FabricError(f"{message} Restart it.", Reason.SETTINGS_IGNORED) from None
-        self._listed = self._change_token(daemon, inventory), self._host.clock.monotonic() + _REFRESH_SECONDS
+            raise FabricError(f"{message} {reading.driver.how_to_restart()}.", Reason.SETTINGS_IGNORED) from None
+        self._listed_at = self._change_token(daemon, inventory)
 
     def _change_token(self, daemon: Daemon, inventory: Inventory) -> object:
         """A value that changes whenever a partition does, whoever changed it."""
@@ -212,14 +226,33 @@ class NodeFabric:
         claimed = [gpu.address for gpu in inventory.gpus if gpu.on_vfio and group.binder == "publisher"]
         self._owner.free_leaked(board, {*self._users(inventory), *claimed})
 
-    def _warnings(self, board: Board) -> tuple[str, ...]:
-        interrupted = [
-            f"Fabric Manager restarted without resuming partition {activation.id}. It is active again, but its VM "
-            "may need a restart to get NVLink back."
-            for activation in board.activations()
-            if activation.interrupted
-        ]
-        return (*self._setup.warnings.values(), *interrupted)
+    def _outside_fabric(self, reading: _Reading, inventory: Inventory, *, map_is_whole: bool) -> dict[str, Fault]:
+        listed = {address for partition in reading.board.last_table() for address in partition.addresses}
+        mapped, faults = set(self._module_reader.modules.values()), {}
+        for address in (gpu.address for gpu in board_gpus(inventory) if gpu.address not in listed):
+            if address in mapped:
+                message = f"{address} is in none of Fabric Manager's partitions. Read /var/log/fabricmanager.log."
+                message = f"{message} It looks again only as it starts. {reading.driver.how_to_restart()}."
+                faults[address] = Fault(Reason.NOT_IN_FABRIC, message)
+            elif map_is_whole:
+                message = f"{address} has not told its module ID, so its partitions are unknown."
+                faults[address] = Fault(Reason.NOT_IN_FABRIC, f"{message} Look for NVRM errors in the kernel log.")
+        return faults
+
+    def _interruptions(self, board: Board, inventory: Inventory) -> list[str]:
+        """The partitions that a restart took down. Those of a grant are the publisher's to report."""
+        interrupted = {activation.id: activation.vfs for activation in board.activations() if activation.interrupted}
+        granted, warnings = self._owner.held(), []
+        for partition in board.last_table() if interrupted else ():
+            if partition.id in interrupted and granted.isdisjoint(partition.addresses):
+                found = holders(self._host, inventory, interrupted[partition.id] or partition.addresses)
+                users = sorted({each.pod or str(each) for each in found if not each.is_persistence_daemon})
+                warnings += [
+                    f"{Reason.NVLINK_LOST}: {user} lost NVLink when Fabric Manager restarted without resuming "
+                    f"partition {partition.id}. That is active again; restart the VM to get its links back."
+                    for user in users or (["its vGPU VM"] if interrupted[partition.id] else [])
+                ]
+        return warnings
 
     def _users(self, inventory: Inventory) -> dict[str, str]:
         return checks.users(self._host, inventory, self._owner.held())

@@ -9,17 +9,19 @@ from gpu_fabric import pci
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host, HostError
-from gpu_fabric.outcome import Outcome
+from gpu_fabric.outcome import Fault, Outcome
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.plan.publishers import Interface, RunBy
-from gpu_fabric.publish.claims.ledger import GrantStatus
+from gpu_fabric.publish.claims import audit
+from gpu_fabric.publish.claims.ledger import GrantStatus, holder_of
 from gpu_fabric.publish.device_plugin import plugin
 from gpu_fabric.publish.errors import KubeletError, RecordError
 from gpu_fabric.publish.external import ExternalPublisher
 from gpu_fabric.publish.kubelet import rivals
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
-from gpu_fabric.publish.publisher import NodePublisher, PatchStatus, Services, Usable
+from gpu_fabric.publish.publisher import NodePublisher, PatchStatus, ReadStatus, Services, Usable
 from gpu_fabric.publish.workloads import find_workloads
+from gpu_fabric.spec.resources import DRA_DRIVER
 
 # The publishers that the agent runs itself, by their traits. Any other is an `ExternalPublisher`.
 _BUILDERS: dict[tuple[RunBy, Interface | None], Callable[[Services], NodePublisher]] = {
@@ -30,16 +32,24 @@ _BUILDERS: dict[tuple[RunBy, Interface | None], Callable[[Services], NodePublish
 class Publishing:
     """A node's publishers and claims. Call it from the agent's loop; `held`, `grants` and `free_*` from any thread.
 
-    `pod` is the agent's own, as namespace/name. `patch_node_status` and `wake` are called from other threads too.
+    `pod` is the agent's own, as namespace/name. The three callables are called from other threads too.
     """
 
     def __init__(
-        self, host: Host, state_dir: Path, *, pod: str, patch_node_status: PatchStatus, wake: Callable[[], None]
+        self,
+        host: Host,
+        state_dir: Path,
+        *,
+        pod: str,
+        patch_node_status: PatchStatus,
+        wake: Callable[[], None],
+        read_node_status: ReadStatus = lambda: None,
     ) -> None:
         kubelet = PodResourcesClient(host.root, pod, host.clock)
-        self._services = Services.build(host, state_dir, kubelet, patch_node_status, wake)
+        self._services = Services.build(host, state_dir, kubelet, patch_node_status, wake, read_node_status)
         self._own = {traits: build(self._services) for traits, build in _BUILDERS.items()}
         self._external: NodePublisher = ExternalPublisher()
+        self._audited: list[str] = []
 
     def rivals(self, group: GpuGroup) -> Outcome:
         """Look for other publishers of this node's GPUs. The outcome is `blocked` while one is in the way."""
@@ -69,11 +79,41 @@ class Publishing:
         if not withdrawn.done:
             return withdrawn
         outcome = chosen.serve(group, Usable(inventory, groups, board), accepting=accepting)
+        self._audited = self._audit(group, inventory, board) if board else []
         return replace(outcome, warnings=(*withdrawn.warnings, *outcome.warnings))
 
     def withdraw(self, board: Board | None = None) -> Outcome:
         """Undo everything, once no pod holds anything. `board` is needed only if `serve` has not had one."""
+        self._audited = []
         return self._withdraw(board, but=None)
+
+    def faults(self) -> dict[str, Fault]:
+        """The GPUs with which no partition can be activated, by address."""
+        failed = [] if self._record_failure() else self._services.partitions.failures.examined()
+        return {gpus[0]: audit.activation_fault(gpus[0]) for gpus in failed if len(gpus) == 1}
+
+    def warnings(self) -> tuple[str, ...]:
+        """What is wrong with the partitions, each as "Reason: message". It holds whichever step has stopped a pass."""
+        if self._record_failure():
+            return ()
+        claims, partitions = self._services.claims, self._services.partitions
+        lost = {holder_of(grant): grant for grant in claims.grants() if grant.link_lost}
+        return (
+            *(audit.link_lost(holder, grant, partitions.board) for holder, grant in sorted(lost.items())),
+            *(audit.activation_warning(gpus) for gpus in partitions.failures.examined() if len(gpus) > 1),
+            *self._audited,
+        )
+
+    def lost_nvlink(self) -> set[str]:
+        """The pods that `warnings` says have lost NVLink, as namespace/name."""
+        words = (warning.split() for warning in self.warnings())
+        return {pod for reason, pod, *_ in words if reason == f"{Reason.NVLINK_LOST}:" and "/" in pod}
+
+    def holders(self) -> dict[str, str]:
+        """The pod that has each GPU: from our grants, and from the kubelet's last list for other plugins' GPUs."""
+        host, pods = self._services.host, self._services.kubelet.last
+        others = {a: each.pod for each in (pods.pods if pods else ()) for a in rivals.named_gpus(host, each)}
+        return others | {address: each.pod for each in self.grants() if each.pod for address in each.addresses}
 
     def workloads(self, group: GpuGroup, inventory: pci.Inventory) -> list[str] | None:
         """Who uses the group's GPUs, or None while that cannot be known. While not accepting, it can only shrink."""
@@ -103,6 +143,21 @@ class Publishing:
             publisher.close()
         self._services.partitions.close()
         self._services.kubelet.close()
+
+    def _audit(self, group: GpuGroup, inventory: pci.Inventory, board: Board) -> list[str]:
+        services = self._services
+        services.users.update(inventory)
+        if group.publisher.run_by is RunBy.AGENT:
+            with services.file.lock:  # a partition is in the record from before its activation until after its end
+                record = services.file.record
+                accounted = set[str]().union(*record.released, *(grant.addresses for grant in record.grants))
+                return audit.of_grants(board, services.users, accounted)
+        if group.publisher.interface is not Interface.DRA:
+            return []  # partitions are activated by hand, before anything holds them
+        pods = services.kubelet.last
+        claimed = pods and {each for pod in pods.pods for each in pod.claimed if each[0] == DRA_DRIVER}
+        count = None if claimed is None else len(claimed)
+        return audit.of_dra_claims(services.host, inventory, board, services.users, count)
 
     def _withdraw(self, board: Board | None, *, but: NodePublisher | None) -> Outcome:
         if failure := self._record_failure():

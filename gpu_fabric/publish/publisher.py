@@ -1,6 +1,6 @@
 """What a publisher is to the agent, and what it is given to work with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -17,7 +17,13 @@ from gpu_fabric.publish.claims.record import GrantFile
 from gpu_fabric.publish.kubelet.pod_resources import PodList, PodResourcesClient
 
 PatchStatus = Callable[[dict[str, Any]], None]
-"""Merges `{"capacity": {...}, "allocatable": {...}}` into the Node's status. None deletes a key. It may raise."""
+"""Merges `{"capacity": {...}, "allocatable": {...}}` into the Node's status. None deletes a key. It may raise.
+
+An error whose `code` is 403 says that the API server refuses the patch.
+"""
+
+ReadStatus = Callable[[], Mapping[str, Any] | None]
+"""The Node's status as last seen, or None while that is not known."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Services:
     claims: Claims
     patch_status: PatchStatus
     wake: Callable[[], None]
+    read_status: ReadStatus
 
     @classmethod
     def build(
@@ -50,10 +57,12 @@ class Services:
         kubelet: PodResourcesClient,
         patch_status: PatchStatus,
         wake: Callable[[], None],
+        read_status: ReadStatus = lambda: None,
     ) -> Self:
         file, users = GrantFile(host, state_dir), VfioUsers(host)
         partitions = Partitions(file, users, host.clock, wake)
-        return cls(host, kubelet, file, users, partitions, Claims(file, users, partitions), patch_status, wake)
+        claims = Claims(file, users, partitions)
+        return cls(host, kubelet, file, users, partitions, claims, patch_status, wake, read_status)
 
 
 class NodePublisher(Protocol):

@@ -38,11 +38,17 @@ class Claims:
     def __init__(self, file: GrantFile, users: VfioUsers, partitions: Partitions) -> None:
         self._file, self._users, self._partitions = file, users, partitions
         self._devices: Mapping[str, Device] = {}
+        self._kept: Mapping[str, Device] = {}
         self._partitioned: Collection[str] = ()
 
-    def use_devices(self, devices: Mapping[str, Device], *, partitioned: Collection[str]) -> None:
-        """Set the devices that can be granted, and the resources under which they go out as NVLink partitions."""
-        self._devices, self._partitioned = devices, partitioned
+    def use_devices(
+        self, devices: Mapping[str, Device], *, partitioned: Collection[str], kept: Mapping[str, Device] | None = None
+    ) -> None:
+        """Set the devices that can be granted, and the resources under which they go out as NVLink partitions.
+
+        `kept` go to nobody new, but still serve the owners that have them.
+        """
+        self._kept, self._devices, self._partitioned = {**devices, **(kept or {})}, devices, partitioned
         self._file.flush()
 
     def held(self) -> Mapping[Owner, frozenset[str]]:
@@ -65,9 +71,9 @@ class Claims:
         It takes them over from an owner that `has_ended`. Raises RefusedError, and then changes nothing.
         """
         addresses, devices = tuple(sorted(gpus)), self._devices
-        _require_usable(devices, addresses)
         if known := self._grant_of(owner, addresses):
             return known
+        _require_usable(devices, addresses)
         predecessors = tuple(sorted({holder.pid or 0 for holder in self._users.of(addresses)}))
         is_partition = owner.resource in self._partitioned
         grant = Grant(owner, addresses, nodes_of(devices, addresses), is_partition, predecessors=predecessors)
@@ -90,7 +96,7 @@ class Claims:
 
     def prepare(self, owner: Owner, gpus: frozenset[str]) -> Prepared:
         """Make devices ready for a container to start, reserving them if need be. Repeatable. Raises RefusedError."""
-        devices = self._devices
+        devices = self._kept
         _require_usable(devices, sorted(gpus))
         grant, nodes = self.reserve(owner, gpus), nodes_of(devices, gpus)
         if grant.nodes and grant.nodes != nodes:
@@ -135,7 +141,10 @@ class Claims:
 
 def _require_usable(devices: Mapping[str, Device], addresses: Collection[str]) -> None:
     if not devices.keys() >= set(addresses):
-        raise RefusedError(f"{', '.join(addresses)} is not ready on vfio; see the conditions of this node's GpuNode")
+        raise RefusedError(
+            f"{', '.join(sorted(set(addresses) - devices.keys()))} is not ready on vfio; see this node's GpuNode, "
+            "or delete the pod and create it again to get other GPUs"
+        )
 
 
 def _without(record: GrantRecord, owners: Collection[Owner]) -> GrantRecord:

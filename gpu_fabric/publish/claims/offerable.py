@@ -1,6 +1,6 @@
 """Which of Fabric Manager's partitions a node can offer. Pure functions."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpu_fabric.fabric import Partition
@@ -25,10 +25,15 @@ def offerable_partitions(
     sizes: Collection[int],
     layout: Sequence[int] | None = None,
     held: Collection[frozenset[str]] = (),
+    withheld: Callable[[frozenset[str]], bool] = lambda _: False,
+    board_size: int = 0,
 ) -> OfferablePartitions:
-    """The usable partitions of these `sizes`. With a `layout`, only disjoint ones, keeping those that are `held`."""
+    """The usable partitions of these `sizes`. With a `layout`, only disjoint ones, keeping those that are `held`.
+
+    `board_size` is the number of GPUs that the board is known to have.
+    """
     whole = {p.id: frozenset(p.addresses) for p in listed if len(p.addresses) in sizes}
-    on_vfio = {number: gpus for number, gpus in whole.items() if gpus <= devices.keys()}
+    on_vfio = {number: gpus for number, gpus in whole.items() if gpus <= devices.keys() and not withheld(gpus)}
     # A VM gets whole IOMMU groups, and must get exactly its partition.
     usable = {number: gpus for number, gpus in on_vfio.items() if all(devices[a].bundle <= gpus for a in gpus)}
     warnings = []
@@ -40,13 +45,18 @@ def offerable_partitions(
     if layout is None:
         return OfferablePartitions(usable, tuple(warnings))
 
-    table = packing.fixed_layout(layout, usable, [number for number, gpus in usable.items() if gpus in held])
+    # A held partition keeps its place in the layout, also once it can go to nobody new.
+    taken = {number: gpus for number, gpus in whole.items() if gpus in held}
+    placed = packing.fixed_layout(layout, usable | taken, taken)
+    table = {number: gpus for number, gpus in placed.items() if number in usable}
     fitting = _sizes(packing.fixed_layout(layout, whole))
-    if len(fitting) < len(layout):
+    # Fabric Manager drops the partitions of a faulty GPU, the largest among them. That is not the layout's fault.
+    known = max(board_size, len({address for partition in listed for address in partition.addresses}))
+    if len(fitting) < len(layout) and any(len(partition.addresses) == known for partition in listed):
         return OfferablePartitions(table, tuple(warnings), room_for=fitting)
-    if devices and len(table) < len(layout):
+    if devices and len(placed) < len(layout):
         warnings.append(
-            f"Of the layout {list(layout)}, only {_sizes(table)} is offered, because the rest is not usable."
+            f"Of the layout {list(layout)}, only {_sizes(placed)} is offered, because the rest is not usable."
         )
     return OfferablePartitions(table, tuple(warnings))
 

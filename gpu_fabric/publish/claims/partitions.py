@@ -2,24 +2,27 @@
 
 import contextlib
 import logging
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from gpu_fabric.clock import Clock
 from gpu_fabric.fabric import Board, FabricError, Partition
+from gpu_fabric.publish.claims import audit
 from gpu_fabric.publish.claims.devices import VfioUsers
+from gpu_fabric.publish.claims.failures import Failures
 from gpu_fabric.publish.claims.record import Grant, GrantFile, Owner
+from gpu_fabric.publish.claims.timed_lock import TimedLock
 from gpu_fabric.publish.errors import PartitionError, RecordError, RefusedError
 from gpu_fabric.publish.worker import Worker
 
 _log = logging.getLogger(__name__)
 
-# Each question to Fabric Manager costs a process, which an idle agent can afford only now and then.
-_TABLE_SECONDS = 60.0
 _RETRY_SECONDS = 2.0
+_MEND_SECONDS = 10.0
 _QUEUE_SECONDS = 25.0  # less than the kubelet waits for a container's devices
 _GIVE_UP_SECONDS = 30.0  # a dead Fabric Manager must not keep a node from being released
+_OTHER_GPUS = "To get other GPUs, delete the pod and create it again"
 
 
 class Partitions:
@@ -32,33 +35,46 @@ class Partitions:
         self._file, self._users, self._clock, self._on_change = file, users, clock, on_change
         self._board: Board | None = None
         self._error: PartitionError | None = None
-        self._changing = _TimedLock(clock)
-        self._table: list[Partition] = []
-        self._table_until = 0.0
+        self._changing = TimedLock(clock)
+        self.failures = Failures(file, clock)
+        self._mend_after = -math.inf
         self._give_up_at: float | None = None
-        self._deactivator = Worker("partition release", clock, self._deactivate_until_done)
+        self._worker = Worker("partitions", clock, self._work)
 
     @property
     def error(self) -> PartitionError | None:
         """Why the last change of a partition failed, until one succeeds."""
         return self._error
 
+    @property
+    def board(self) -> Board | None:
+        return self._board
+
     def use_board(self, board: Board | None) -> None:
         self._board = board
 
     def table(self) -> list[Partition]:
-        """Fabric Manager's partitions, as read within the last minute. Raises FabricError."""
-        if self._board is None or self._clock.monotonic() >= self._table_until:
-            self._table = self._require_board().partitions()
-            self._table_until = self._clock.monotonic() + _TABLE_SECONDS
-        return self._table
+        """Every partition, as last read. It never waits, and raises FabricError if the last question failed."""
+        board = self._require_board()
+        if failure := board.failure:
+            raise FabricError(str(failure), failure.reason, transient=failure.transient, code=failure.code)
+        return board.last_table()
 
-    def forget_table(self) -> None:
-        self._table_until = 0.0
+    def read_back(self) -> None:
+        """Compare the grants with the last table, and start to mend what differs. It never waits for Fabric Manager."""
+        if (board := self._board) is None:
+            return
+        damaged = self._damaged(board)
+        for grant in damaged:
+            if not grant.link_lost and self._users.of_open(grant.addresses):
+                _log.warning("the partition of %s went down under %s", ", ".join(grant.addresses), grant.pod)
+                self._set_link_lost(grant.owner)
+        if board.failure is None and (damaged or self._testable(board)):
+            self._worker.run_soon()
 
     def id_of(self, addresses: Sequence[str]) -> int | None:
         """The ID of the partition of exactly these GPUs, in the last table that was read."""
-        partition = _exactly(self._table, addresses)
+        partition = audit.partition_of(self._board.last_table(), addresses) if self._board else None
         return None if partition is None else partition.id
 
     def activate(self, grant: Grant) -> int:
@@ -76,19 +92,17 @@ class Partitions:
 
     def deactivate_released_soon(self) -> None:
         if self._file.record.released:
-            self._deactivator.run_soon()
+            self._worker.run_soon()
 
     def deactivate_released(self) -> None:
-        """Deactivate the partitions that have no owner and that no process uses. A failure shows in `error`."""
-        if self._board is None or not self._file.record.released:
-            return
-        with self._changing.held():
-            try:
-                for addresses in self._file.record.released:
-                    self._deactivate(addresses)
-                    self._error = None
-            except FabricError as error:
-                self._failed(f"cannot deactivate a released partition: {error}")
+        """Deactivate the partitions that have no owner and that no process uses. A failure shows in `error`.
+
+        While Fabric Manager is not known to answer, that is left to another thread.
+        """
+        if self._board is not None and self._board.failure:
+            self.deactivate_released_soon()
+        else:
+            self._deactivate_released()
 
     def resume_serving(self) -> None:
         """Note that a withdrawal was called off, so that the next one has its own time."""
@@ -104,8 +118,11 @@ class Partitions:
         if left and self._board is not None:
             deadline = self._give_up_at = self._give_up_at or now + _GIVE_UP_SECONDS
             if now < deadline:
-                raise PartitionError(self._error or "waits for a process to close a released partition's GPUs")
-        self._give_up_at = None
+                awaited = "Fabric Manager" if self._board.failure else "a process that has its GPUs open"
+                cause = str(self._error or f"waits for {awaited}, to deactivate a released partition").rstrip(".")
+                raise PartitionError(f"{cause}. It goes on by itself after {_GIVE_UP_SECONDS:g} s")
+        self._give_up_at = self._error = None
+        self.failures.forget_all()
         for addresses in left:  # forgotten, since the next publisher may activate the same partition
             self._forget(addresses)
         return left
@@ -125,7 +142,7 @@ class Partitions:
                     board.deactivate(partition.id)
 
     def close(self) -> None:
-        self._deactivator.close()
+        self._worker.close()
 
     def _require_board(self) -> Board:
         if self._board is None:
@@ -134,15 +151,18 @@ class Partitions:
 
     def _activate(self, owner: Owner, addresses: tuple[str, ...]) -> int:
         board, gpus = self._require_board(), set(addresses)
-        table = board.partitions()
-        own = _exactly(table, addresses)
+        table = board.table()
+        own = audit.partition_of(table, addresses)
         if own is None:
-            raise FabricError("Fabric Manager no longer has it; look for an NVLink fault in its log")
+            raise FabricError(f"Fabric Manager no longer has it. {_OTHER_GPUS}.")
         grant = next((grant for grant in self._file.record.grants if grant.owner == owner), None)
         if grant is None:
             raise RefusedError(f"partition {own.id} has gone to another pod")
-        if own.active and grant.activated:
+        has_ended = grant.link_lost and not self._users.of(gpus)  # the VM that lost its links
+        if own.active and grant.activated and not has_ended:
             return own.id
+        if failed := self.failures.in_the_way(gpus):
+            raise FabricError(f"Fabric Manager has just failed to activate {', '.join(failed)}. {_OTHER_GPUS}.")
         for partition in table:
             if not partition.active or gpus.isdisjoint(partition.addresses):
                 continue
@@ -155,17 +175,100 @@ class Partitions:
                 raise RefusedError(f"partition {own.id} overlaps partition {partition.id}, which is active and in use")
             else:
                 board.deactivate(partition.id)
-        board.activate(own.id)
-        self._mark_activated(owner)
+        try:
+            board.activate(own.id)
+        except FabricError as error:
+            if not error.is_hardware_fault:
+                raise
+            self.failures.note_failure(addresses)
+            self._worker.run_soon()
+            raise FabricError(f"{error} {_OTHER_GPUS}.") from error
+        self.failures.note_success(addresses)
+        self._mark_activated(owner, link_lost=grant.link_lost and not has_ended)
         _log.info("activated partition %d for %s", own.id, grant.pod or "a new pod")
         self._on_change()
         return own.id
 
-    def _mark_activated(self, owner: Owner) -> None:
+    def _mark_activated(self, owner: Owner, *, link_lost: bool) -> None:
         with self._file.lock:
             record = self._file.record
-            grants = tuple(replace(g, activated=True) if g.owner == owner else g for g in record.grants)
-            self._file.commit(replace(record, grants=grants))
+            grants = (replace(g, activated=True, link_lost=link_lost) if g.owner == owner else g for g in record.grants)
+            self._file.commit(replace(record, grants=tuple(grants)))
+
+    def _set_link_lost(self, owner: Owner) -> None:
+        with self._file.lock:
+            record = self._file.record
+            grants = tuple(replace(g, link_lost=True) if g.owner == owner else g for g in record.grants)
+            self._file.update(replace(record, grants=grants))
+
+    def _damaged(self, board: Board) -> list[Grant]:
+        """The activated grants whose partition is down, or was taken down by a restart that nobody has noted."""
+        grants = [grant for grant in self._file.record.grants if grant.activated]  # before the table, which is newer
+        try:
+            interrupted = {each.id for each in board.activations() if each.interrupted} if grants else set()
+        except FabricError:  # the step that sets Fabric Manager up reports it
+            interrupted = set()
+        return [
+            grant
+            for grant in grants
+            if audit.is_cut(board, grant.addresses)
+            or (not grant.link_lost and self.id_of(grant.addresses) in interrupted)
+        ]
+
+    def _mend(self, board: Board) -> None:
+        for grant in self._damaged(board):
+            partition = audit.partition_of(board.last_table(), grant.addresses)
+            if partition is None:
+                continue
+            if not grant.link_lost and self._users.of_open(grant.addresses):
+                self._set_link_lost(grant.owner)
+                self._on_change()
+            elif partition.active:
+                board.forget_interruption(partition.id)
+            may_try = self._clock.monotonic() >= self._mend_after and not self.failures.in_the_way(grant.addresses)
+            if may_try and not partition.active:
+                try:
+                    self.activate(grant)
+                except RefusedError:
+                    self._mend_after = self._clock.monotonic() + _MEND_SECONDS
+
+    def _testable(self, board: Board) -> list[tuple[str, ...]]:
+        return [gpus for gpus in self.failures.due() if self._is_idle(board.last_table(), gpus)]
+
+    def _is_idle(self, table: Sequence[Partition], gpus: Collection[str]) -> bool:
+        overlapped = any(each.active and not set(gpus).isdisjoint(each.addresses) for each in table)
+        return not overlapped and not self._users.of_open(gpus)
+
+    def _test(self, partition: Partition) -> bool | None:
+        """A `failures.Test`. It takes the lock for one partition only, so that pods can start in between."""
+        with self._changing.held():
+            board = self._board
+            if board is None or not self._is_idle(board.table(), partition.addresses):
+                return None
+            with self._file.lock:  # so that it is deactivated also if the agent dies now
+                record = self._file.record
+                self._file.update(replace(record, released=record.released | {partition.addresses}))
+            try:
+                board.activate(partition.id)
+            except FabricError as error:
+                if not error.is_hardware_fault:
+                    raise
+                self._forget(partition.addresses)
+                return False
+            board.deactivate(partition.id)
+            self._forget(partition.addresses)
+            return True
+
+    def _deactivate_released(self) -> None:
+        if self._board is None or not self._file.record.released:
+            return
+        with self._changing.held():
+            try:
+                for addresses in self._file.record.released:
+                    self._deactivate(addresses)
+                    self._error = None
+            except FabricError as error:
+                self._failed(f"cannot deactivate a released partition: {error}")
 
     def _activated_for_a_grant(self, addresses: Collection[str]) -> bool:
         return any(g.activated and not set(g.addresses).isdisjoint(addresses) for g in self._file.record.grants)
@@ -174,7 +277,7 @@ class Partitions:
         # The activation of an overlapping partition has deactivated this one already.
         if not self._activated_for_a_grant(addresses):
             board = self._require_board()
-            partition = _exactly(board.partitions(), addresses)
+            partition = audit.partition_of(board.table(), addresses)
             if partition is not None and partition.active:
                 if self._users.of(addresses):
                     return
@@ -187,47 +290,24 @@ class Partitions:
         with self._file.lock:
             self._file.update(replace(self._file.record, released=self._file.record.released - {addresses}))
 
-    def _deactivate_until_done(self) -> float | None:
-        self.deactivate_released()
+    def _work(self) -> float | None:
+        self._deactivate_released()
+        if (board := self._board) is not None and board.failure is None:
+            try:
+                self._mend(board)
+                for gpus in self._testable(board):
+                    whole = [each for each in board.last_table() if len(each.addresses) == len(each.modules)]
+                    self.failures.examine(gpus, whole, self._test)
+                    self._on_change()
+            except FabricError as error:  # the next pass asks for this again
+                _log.warning("cannot test a failed partition: %s", error)
         return _RETRY_SECONDS if self._file.record.released and self._board is not None else None
 
     def _failed(self, message: str) -> PartitionError:
+        message = message.rstrip(".")
         is_news = message != str(self._error)
         error = self._error = PartitionError(message)
         if is_news:
             _log.warning("%s", message)
-            self.forget_table()
             self._on_change()
         return error
-
-
-class _TimedLock:
-    """A lock whose timeout runs on a `Clock`."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock, self._guard, self._free = clock, threading.Lock(), threading.Event()
-        self._free.set()
-
-    @contextlib.contextmanager
-    def held(self, seconds: float | None = None) -> Iterator[None]:
-        """Raises TimeoutError."""
-        started = self._clock.monotonic()
-        while not self._take():
-            left = None if seconds is None else max(0, started + seconds - self._clock.monotonic())
-            if not self._clock.wait(self._free, left):
-                raise TimeoutError
-        try:
-            yield
-        finally:
-            self._free.set()
-
-    def _take(self) -> bool:
-        with self._guard:
-            if not self._free.is_set():
-                return False
-            self._free.clear()
-            return True
-
-
-def _exactly(table: Sequence[Partition], addresses: Sequence[str]) -> Partition | None:
-    return next((partition for partition in table if set(partition.addresses) == set(addresses)), None)

@@ -13,6 +13,7 @@ from gpu_fabric.publish.errors import RecordError
 _log = logging.getLogger(__name__)
 
 _FILE_NAME = "grants.json"
+_PROBE_NAME, _PROBE_BYTES = ".writable", 8192  # as large as the record of a full board
 
 
 class Owner(NamedTuple):
@@ -40,6 +41,8 @@ class Grant:
     """The partition was set up for this grant, so it must not be reset again."""
     predecessors: tuple[int, ...] = ()
     """Processes that still had the devices open when they were granted."""
+    link_lost: bool = False
+    """Its partition went down under a VM that has not ended since."""
 
     @property
     def resource(self) -> str:
@@ -56,6 +59,8 @@ class GrantRecord:
     """The GPUs of each partition that has no owner any more, and may still be active."""
     node_keys: frozenset[str] = frozenset()
     """Resources that may be in the Node's status because of us."""
+    failed: frozenset[tuple[str, ...]] = frozenset()
+    """The GPUs of each partition that could not be activated."""
 
 
 def _parse_grant(index: int, data: store.Document) -> Grant:
@@ -67,6 +72,7 @@ def _parse_grant(index: int, data: store.Document) -> Grant:
         None if data["pod"] is None else str(data["pod"]),
         bool(data["activated"]),
         tuple(map(int, data["predecessors"])),
+        bool(data.get("link_lost")),
     )
 
 
@@ -76,17 +82,22 @@ def _parse(data: store.Document) -> GrantRecord:
         tuple(_parse_grant(index, grant) for index, grant in enumerate(data["grants"])),
         frozenset(tuple(map(str, addresses)) for addresses in data["leftovers"]),
         frozenset(map(str, data["node_keys"])),
+        frozenset(tuple(map(str, addresses)) for addresses in data.get("failed", ())),
     )
 
 
 def _serialize(record: GrantRecord) -> store.Document:
+    """`link_lost` and `failed` are optional in version 1: the first release neither writes nor reads them."""
     keys = ("resource", "addresses", "nodes", "is_partition", "pod", "activated", "predecessors")
     return {
         "boot_id": record.boot_id,
-        "grants": [{key: getattr(grant, key) for key in keys} for grant in record.grants],
+        "grants": [
+            {key: getattr(grant, key) for key in keys} | ({"link_lost": True} if grant.link_lost else {})
+            for grant in record.grants
+        ],
         "leftovers": sorted(record.released),
         "node_keys": sorted(record.node_keys),
-    }
+    } | ({"failed": sorted(record.failed)} if record.failed else {})
 
 
 FORMAT = store.Format(_parse, _serialize, indent=2)
@@ -121,8 +132,8 @@ class GrantFile:
             self._record = self._saved = stored or GrantRecord(boot_id)
             if self._record.boot_id != boot_id:
                 # Grants outlive a reboot, as they do in the kubelet's checkpoint. Partitions and processes do not.
-                grants = tuple(replace(grant, activated=False, predecessors=()) for grant in self._record.grants)
-                self._record = GrantRecord(boot_id, grants, node_keys=self._record.node_keys)
+                fresh = (replace(g, activated=False, predecessors=(), link_lost=False) for g in self._record.grants)
+                self._record = replace(self._record, boot_id=boot_id, grants=tuple(fresh), released=frozenset())
 
     def commit(self, record: GrantRecord) -> None:
         """Save a record and make it the current one. Raises RecordError, and then changes nothing."""
@@ -149,6 +160,21 @@ class GrantFile:
                 self.commit(self._record)
             except RecordError as error:
                 _log.debug("%s", error)
+
+    def read_back(self) -> None:
+        """Write the file again if it is lost or behind, and see that a further grant would fit. Raises RecordError."""
+        probe = self._path.with_name(_PROBE_NAME)
+        try:
+            with self.lock:
+                if self._saved is not None and (self._restored or self._record != GrantRecord(self._record.boot_id)):
+                    FORMAT.save_if_changed(self._path, self._record)
+                    self._saved = self._record
+            store.replace_file(probe, bytes(_PROBE_BYTES))
+            probe.unlink(missing_ok=True)
+        except OSError as error:
+            raise RecordError(str(store.UnwritableError(self._path, error))) from error
+        except store.StoreError as error:
+            raise RecordError(str(error)) from error
 
     def _read(self) -> GrantRecord | None:
         try:

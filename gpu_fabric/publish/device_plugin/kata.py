@@ -20,4 +20,5 @@ def _devices(offer: Offer, resource: str, usage: Usage) -> dict[str, cdi.Contain
     listed = offer.health(resource, usage)
     if resource == offer.names.audio:
         return {device_id(address): _AUDIO_EDITS for address in listed}
-    return {device_id(a): cdi.device_nodes(offer.devices[a].nodes) for a in listed if a in offer.devices}
+    devices = {**offer.kept, **offer.devices}
+    return {device_id(a): cdi.device_nodes(devices[a].nodes) for a in listed if a in devices}

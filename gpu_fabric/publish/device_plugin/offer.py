@@ -71,6 +71,8 @@ class Offer:
     table: packing.Table = field(default_factory=dict)
     pause: Pause | None = None
     kata: bool = False
+    kept: Mapping[str, Device] = field(default_factory=dict)
+    """Devices that pods hold, and that go to nobody new."""
 
     def members(self, resource: str) -> list[str]:
         """The addresses that are listed under a resource."""
@@ -89,11 +91,14 @@ class Offer:
     def health(self, resource: str, usage: Usage) -> dict[str, bool]:
         """Each listed address, and whether it is healthy.
 
-        The kubelet counts each resource alone, so what another resource has taken is called unhealthy here.
+        The kubelet counts each resource alone, so what another resource has taken is called unhealthy here. A held
+        device stays healthy even if it is out of service: the scheduler subtracts it already, and would do so twice.
         """
         members = self.members(resource)
         own = {address for grant in usage.grants if grant.resource == resource for address in grant.addresses}
-        healthy = set() if self.pause else self._free(resource, usage.taken) | (own & set(members))
+        if resource == self.names.audio:
+            own = {audio for address in usage.of_pods & self.kept.keys() for audio in self.kept[address].audio}
+        healthy = set() if self.pause or resource not in self.names.served else self._free(resource, usage.taken) | own
         return {address: address in healthy for address in sorted(own.union(members))}
 
     def slots(self, usage: Usage) -> int:

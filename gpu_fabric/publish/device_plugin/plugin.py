@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gpu_fabric import pci
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import FabricError
 from gpu_fabric.outcome import Outcome
@@ -19,13 +20,15 @@ from gpu_fabric.publish.device_plugin.servers import Servers
 from gpu_fabric.publish.device_plugin.status_patcher import StatusPatcher
 from gpu_fabric.publish.device_plugin.tracker import PodTracker
 from gpu_fabric.publish.device_plugin.watcher import Watcher
-from gpu_fabric.publish.errors import KubeletError, NodeStatusError, PartitionError
+from gpu_fabric.publish.errors import KubeletError, NodeStatusError, PartitionError, RecordError
 from gpu_fabric.publish.kubelet.pod_resources import PodList
 from gpu_fabric.publish.publisher import Services, Usable
 from gpu_fabric.publish.worker import Worker
 
 # A drain pauses the plugin, and so does any earlier step that is not done.
 _PAUSED = Pause("its agent has paused, for the reason that its GpuNode gives")
+_UNWRITABLE = Pause("its agent cannot write to its state folder")
+_CHECK_THE_API = "Check that the node reaches the API server; if that refuses, `pulumi up --refresh` restores our RBAC"
 
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -63,6 +66,8 @@ class DevicePlugin:
     def publish(self, settings: PluginSettings, usable: Usable, pause: Pause | None) -> Outcome:
         """Offer the usable devices, and read them back from the kubelet."""
         services, names = self._services, settings.names
+        record_error = _caught(RecordError, services.file.read_back)
+        pause = pause or (_UNWRITABLE if record_error else None)
         if pause:
             self._allocator.pause(pause)
         else:
@@ -70,9 +75,10 @@ class DevicePlugin:
         devices = devices_of(services.host, usable.groups, by_cdev=settings.kata)
         services.users.update(usable.inventory)
         services.partitions.use_board(usable.board)
-        services.claims.use_devices(devices, partitioned=set(names.partitions.values()))
         self._tracker.look_for(names)
         kubelet_error = _caught(KubeletError, self._tracker.poll)
+        kept = self._use_devices(settings, usable, devices)
+        services.partitions.read_back()
         if kubelet_error and not (services.file.restored or self._tracker.has_looked):
             return _waiting_for_kubelet(kubelet_error)  # nobody knows yet what pods hold
 
@@ -84,7 +90,10 @@ class DevicePlugin:
         # Granted devices are left to the tracker, which frees them sooner than the next pass would.
         granted = frozenset[str]().union(*services.claims.held().values())
         outsiders = services.users.of_open(a for a, device in devices.items() if device.bundle.isdisjoint(granted))
-        offer = Offer(names, devices, offerable.table, pause, settings.kata)
+        # A GPU that has left the bus can no longer say what came with it.
+        before = self._allocator.state()[0]
+        kept = {a: device for a, device in {**before.devices, **before.kept, **kept}.items() if a in granted}
+        offer = Offer(names, devices, offerable.table, pause, settings.kata, kept)
         self._allocator.set_offer(offer, frozenset(holder.address for holder in outsiders))
         try:
             cdi.write(services.host.root, kata.cdi_specs(*self._allocator.state()))
@@ -103,7 +112,11 @@ class DevicePlugin:
             *passthrough_warnings(offer),
             *(f"{holder.address} is not offered, because {holder} has it open." for holder in outsiders),
             *(f"The agent {each}." for each in (services.partitions.error, removal_error, patch_error) if each),
+            *self._patcher.warnings(),
         )
+        if record_error:
+            message = f"Nothing is offered, since no grant could be recorded. {record_error}"
+            return Reason.STATE_NOT_WRITABLE.outcome(message, warnings)
         if pause:
             return Reason.NOT_GRANTING.outcome(f"Nothing new is granted: {pause.why}.", warnings)
         if fabric_error:
@@ -115,9 +128,11 @@ class DevicePlugin:
             return Reason.LAYOUT_DOES_NOT_FIT.outcome(message, warnings)
         if not any(map(offer.members, names.exclusive)):
             what = "No partition has all its GPUs" if names.partitions else "No GPU is"
-            return Reason.NOTHING_TO_OFFER.outcome(f"{what} ready on vfio. See the other conditions.", warnings)
+            message = f"{what} in service on vfio. The node's other conditions and its devices say why."
+            return Reason.NOTHING_TO_OFFER.outcome(message, warnings)
         if patch_error and names.counter:
-            return Reason.COUNTER_NOT_PUBLISHED.outcome(f"No pod can be scheduled: the agent {patch_error}.")
+            message = f"No pod can be scheduled: the agent {patch_error}. {_CHECK_THE_API}."
+            return Reason.COUNTER_NOT_PUBLISHED.outcome(message)
         return Reason.PUBLISHED.outcome(f"The kubelet has {', '.join(sorted(self._servers.resources))}.", warnings)
 
     def pause(self, pause: Pause) -> None:
@@ -134,7 +149,7 @@ class DevicePlugin:
             return _waiting_for_kubelet(kubelet_error)
         if holders := sorted(set(map(holder_of, claims.grants()))):
             self._watcher.run_soon()
-            return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end.")
+            return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end. Stop them when it suits.")
 
         self._servers.retire(self._servers.resources)
         self._allocator.set_offer(Offer(pause=Pause("its GPUs have been withdrawn")))
@@ -142,19 +157,20 @@ class DevicePlugin:
         try:
             cdi.write(self._services.host.root, ())
         except OSError as error:
-            return Reason.CDI_NOT_WRITABLE.outcome(f"Cannot remove our files from /{cdi.FOLDER}: {error.strerror}.")
+            message = f"Cannot remove our files from /{cdi.FOLDER} ({error.strerror}). Make it writable."
+            return Reason.CDI_NOT_WRITABLE.outcome(message)
         try:
             self._patcher.remove_keys()
             given_up = self._services.partitions.finish_released()
         except NodeStatusError as error:
-            return Reason.NODE_STATUS_NOT_CLEARED.outcome(f"The agent {error}.")
+            return Reason.NODE_STATUS_NOT_CLEARED.outcome(f"The agent {error}. {_CHECK_THE_API}.")
         except PartitionError as error:
             return Reason.DEACTIVATING_PARTITIONS.outcome(f"The agent {error}.")
         warnings = tuple(
             f"The partition of {', '.join(addresses)} may still be active. See `gpu-fabric fabric list` on the node."
             for addresses in given_up
         )
-        return Reason.WITHDRAWN.outcome("Our device plugin offers nothing.", warnings)
+        return Reason.WITHDRAWN.outcome("Our device plugin offers nothing.", (*warnings, *self._patcher.warnings()))
 
     def follow(self, pods: PodList) -> None:
         self._tracker.follow(pods)
@@ -167,13 +183,30 @@ class DevicePlugin:
         self._watcher.close()
         self._servers.stop()
 
+    def _use_devices(self, settings: PluginSettings, usable: Usable, devices: dict[str, Device]) -> dict[str, Device]:
+        """Hand `devices` to the claims. Returns the held ones that are out of service, yet can still be opened."""
+        services = self._services
+        outside = frozenset[str]().union(*services.claims.held().values()) - devices.keys()
+        cards = [card for address in outside if (card := usable.inventory.card_of(address))]
+        functions = [function.address for card in cards for function in card.functions]
+        groups = pci.usable_groups(services.host, usable.inventory, functions) if functions else []
+        kept = devices_of(services.host, groups, by_cdev=settings.kata)
+        services.claims.use_devices(devices, partitioned=set(settings.names.partitions.values()), kept=kept)
+        return kept
+
     def _offerable(self, settings: PluginSettings, devices: Mapping[str, Device]) -> OfferablePartitions:
         partitions, sizes = self._services.partitions, settings.names.partitions.keys()
         if not sizes or not devices:
-            partitions.forget_table()
             return OfferablePartitions()
-        table, held = partitions.table(), list(self._services.claims.held().values())
-        return offerable_partitions(table, devices, sizes=sizes, layout=settings.layout, held=held)
+        return offerable_partitions(
+            [partition for partition in partitions.table() if len(partition.addresses) == len(partition.modules)],
+            devices,
+            sizes=sizes,
+            layout=settings.layout,
+            held=list(self._services.claims.held().values()),
+            withheld=partitions.failures.withholds,
+            board_size=partitions.board.size() if partitions.board else 0,
+        )
 
     def _register(self) -> None:
         """Serve the current offer, and see it arrive at the kubelet. Raises KubeletError."""
@@ -201,7 +234,7 @@ def build(services: Services) -> DevicePlugin:
     tracker = PodTracker(services.claims, services.users, services.kubelet, clock, grants_changed)
     allocator = Allocator(services.claims, tracker, clock, grants_changed)
     servers = Servers(services.host, allocator, stream_changed)
-    patcher = StatusPatcher(services.file, servers.counts, services.patch_status, clock)
+    patcher = StatusPatcher(services.file, servers.counts, services.patch_status, services.read_status, clock)
     watcher = Worker("device plugin", clock, Watcher(services, servers, tracker))
     return DevicePlugin(services, tracker, allocator, servers, patcher, watcher)
 

@@ -40,7 +40,7 @@ class Servers:
     def arrange(self) -> None:
         """Serve each resource that has devices. One that the pool has dropped stays for as long as a pod holds it."""
         offer, usage = self._allocator.state()
-        desired = {resource for resource in offer.names.served if offer.members(resource) or resource in self._servers}
+        desired = {name for name in offer.names.served if offer.health(name, usage) or name in self._servers}
         desired |= {grant.resource for grant in usage.grants}
         self.retire(self.resources - desired)
         added = {resource: self._new_server(resource) for resource in desired - self.resources}
@@ -69,7 +69,7 @@ class Servers:
         """What the Node's status should say. None while the kubelet does not have our lists."""
         self.refresh()
         servers = self._servers.values()
-        if not servers or not all(server.connected for server in servers):
+        if not all(server.connected for server in servers):
             return None
         offer, usage = self._allocator.state()
         lists = {r: health for r, health in self._lists(offer, usage).items() if r in offer.names.served}
@@ -78,6 +78,7 @@ class Servers:
             {resource: len(health) for resource, health in lists.items()} | counter,
             {resource: sum(health.values()) for resource, health in lists.items()} | counter,
             sum(server.streams_opened for server in servers),
+            offer.names.counter,
         )
 
     def read_back(self, kubelet: PodResourcesClient) -> None:

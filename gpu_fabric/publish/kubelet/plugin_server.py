@@ -99,7 +99,8 @@ class PluginServer:
             if self._stopped:
                 return
             try:
-                if self._server is None or sockets.identity(self._socket) != self._listening_on:
+                # A kubelet that starts removes every socket, perhaps before we had looked at our new one.
+                if self._listening_on is None or sockets.identity(self._socket) != self._listening_on:
                     self._listen()
                 if not self.connected and self._clock.monotonic() >= self._register_after:
                     self._register()
@@ -119,7 +120,7 @@ class PluginServer:
         if self._server is not None:
             # gRPC removes the socket's path as it stops, so it must be done before the next server binds.
             self._server.stop(None).wait()
-            self._server = None
+        self._server = self._listening_on = None
 
     def _listen(self) -> None:
         self._stop_server()

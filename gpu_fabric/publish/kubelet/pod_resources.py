@@ -28,12 +28,14 @@ _Response = TypeVar("_Response", bound=Message)
 class PodDevices:
     """The devices of one pod.
 
-    `pod` is namespace/name. `devices` has an entry for each container and resource. `claims` are DRA drivers.
+    `pod` is namespace/name. `devices` has an entry for each container and resource. `claims` are DRA drivers,
+    and `claimed` has the driver, pool and name of each of their devices.
     """
 
     pod: str
     devices: tuple[tuple[str, frozenset[str]], ...]
     claims: frozenset[str] = frozenset()
+    claimed: frozenset[tuple[str, str, str]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class PodResourcesClient:
         self._channel: grpc.Channel | None = None
         self._kubelet: object = None
         self._complete_since: float | None = None
+        self.last: PodList | None = None
+        """The latest list that `pods` returned."""
 
     def pods(self) -> PodList:
         with self._lock:
@@ -69,7 +73,8 @@ class PodResourcesClient:
                 raise KubeletError(f"the kubelet does not list the agent's own pod, {self._own_pod}, yet")
             if self._complete_since is None:
                 self._complete_since = self._clock.monotonic()
-            return PodList(pods, asked_at, self._kubelet, asked_at - self._complete_since >= SETTLE_SECONDS)
+            self.last = PodList(pods, asked_at, self._kubelet, asked_at - self._complete_since >= SETTLE_SECONDS)
+            return self.last
 
     def allocatable(self) -> dict[str, frozenset[str]]:
         """Every plugin's healthy devices, held or free."""
@@ -126,4 +131,5 @@ def _pod_devices(pod: api.PodResources) -> PodDevices:
         f"{pod.namespace}/{pod.name}",
         tuple(entry for container in pod.containers for entry in _by_resource(container.devices).items()),
         frozenset(vendors | {device.driver_name for device in claimed if device.driver_name}),
+        frozenset((device.driver_name, device.pool_name, device.device_name) for device in claimed),
     )

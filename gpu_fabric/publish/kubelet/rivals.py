@@ -123,6 +123,17 @@ def _gpus_named(host: Host, identifier: str) -> set[str]:
     return {address for address in members if (function := read_function(host, address)) and function.is_primary}
 
 
+def named_gpus(host: Host, listed: PodDevices) -> set[str]:
+    """The GPUs that a pod has from other plugins, as far as their IDs tell for certain."""
+    return {
+        address
+        for resource, ids in listed.devices
+        for identifier in ids
+        if not address_of(identifier) and not identifier.isdecimal() and _publisher_of(host, resource, ids)
+        for address in _gpus_named(host, identifier)
+    }
+
+
 def uses(host: Host, listed: PodDevices, addresses: Collection[str]) -> bool:
     """Whether a pod has any of these GPUs, from anyone. A GPU that cannot be told from the others counts."""
     if DRA_DRIVER in listed.claims:

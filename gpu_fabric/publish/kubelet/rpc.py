@@ -55,6 +55,8 @@ class Streaming(_Method[_Request, _Response]):
 def connect(socket: Path) -> grpc.Channel:
     # With the shared pool, a new channel would inherit the back-off of an old one to a kubelet that was down.
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+    # A kubelet that stops sends GOAWAY. gRPC would retry that without pause until the deadline, keeping every attempt.
+    options.append(("grpc.enable_retries", 0))
     return grpc.insecure_channel(f"unix:{socket.absolute()}", options)
 
 
