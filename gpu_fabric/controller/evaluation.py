@@ -29,7 +29,7 @@ class NodeEvaluation:
     current: ResolvedPool | None  # what its GpuNode has now
     intent: Intent | None
     report: AgentReport
-    stale: bool  # the report is about an earlier spec or boot, or the node is unreachable
+    stale: bool  # the report is about an earlier spec or boot, or no Ready agent on a reachable node backs it
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,5 @@ def _node(member: Member) -> NodeEvaluation:
         current=state.current,
         intent=state.intent,
         report=state.report,
-        stale=state.report.phase is not None and (state.phase is None or not state.reachable),
+        stale=state.report.phase is not None and not (state.phase and state.reachable and state.has_ready_agent),
     )

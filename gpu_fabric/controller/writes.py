@@ -43,6 +43,12 @@ def force_delete(pod: View) -> Write:
     return replace(ordinary, body=ordinary.body | {"gracePeriodSeconds": 0})
 
 
+def orphan(owner: View) -> Write:
+    """A delete that leaves the owner's pods running. It also changes a deletion that is under way."""
+    ordinary = delete(owner)
+    return replace(ordinary, body=ordinary.body | {"propagationPolicy": "Orphan"})
+
+
 def event(about: View, reason: Reason, message: str, now: float) -> Write:
     body = events.event(about.reference(), reason, message, names.CONTROLLER, now=now)
     return Write("create", kinds.EVENT, "", body)

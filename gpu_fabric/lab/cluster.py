@@ -145,7 +145,7 @@ class Lab:
 def running_lab(api_flags: Sequence[str] = (), *, kubevirt: bool = False) -> Iterator[Lab]:
     """With `kubevirt`, a simulated KubeVirt gives each VirtualMachine its instance and launcher pod."""
     with (
-        running_control_plane(api_flags=api_flags) as plane,
+        running_control_plane(own_accounts=True, api_flags=api_flags) as plane,
         contextlib.closing(Lab(plane)) as lab,
         running_kubevirt(plane.api) if kubevirt else contextlib.nullcontext(),
     ):

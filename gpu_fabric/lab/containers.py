@@ -60,15 +60,6 @@ def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str]
     return [*program, words[1], *forced, *rest], inherited | env
 
 
-def readiness_url(pod: Object, address: str) -> str | None:
-    container = pod["spec"]["containers"][0]
-    get = container.get("readinessProbe", {}).get("httpGet")
-    if get is None or container.get("command", [""])[0] != "gpu-fabric":
-        return None
-    ports = {port["name"]: port["containerPort"] for port in container.get("ports", ())}
-    return f"http://{address}:{ports.get(get['port'], get['port'])}{get['path']}"
-
-
 def _take_places(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     places, rest = {}, []
     words = iter(arguments)

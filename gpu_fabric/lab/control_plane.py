@@ -23,15 +23,23 @@ _LONGEST_SCRATCH_PARENT = 16  # a node's sockets live below it, and a socket's p
 
 class ControlPlane:
     """`kubeconfig` and `api` are an administrator's. With `node_lifecycle`, silent nodes are tainted as in a real
-    cluster, which suits a real kubelet only."""
+    cluster, which suits a real kubelet only. With `own_accounts`, each of Kubernetes' controllers has its own service
+    account as in a real cluster, so that admission policies can tell them apart."""
 
     def __init__(
-        self, folder: Path, processes: Processes, *, node_lifecycle: bool = False, api_flags: Sequence[str] = ()
+        self,
+        folder: Path,
+        processes: Processes,
+        *,
+        node_lifecycle: bool = False,
+        own_accounts: bool = False,
+        api_flags: Sequence[str] = (),
     ) -> None:
         self.folder = folder
         self.processes = processes
         self.kubeconfig = folder / "kubeconfig"
         self._node_lifecycle = node_lifecycle
+        self._own_accounts = own_accounts
         self._api_flags = api_flags
         self._etcd_port, self._peer_port, self.port = free_ports(3)
         self._running: dict[str, subprocess.Popen[bytes]] = {}
@@ -55,7 +63,8 @@ class ControlPlane:
         limits = ("--kube-api-qps=500", "--kube-api-burst=1000")
         controllers = "*" if self._node_lifecycle else "*,-node-lifecycle-controller"
         own = ("--root-ca-file=ca.crt", "--flex-volume-plugin-dir=flex", f"--controllers={controllers}")
-        self._run("kube-controller-manager", *shared, *limits, *own)
+        accounts = f"--use-service-account-credentials={str(self._own_accounts).lower()}"
+        self._run("kube-controller-manager", *shared, *limits, *own, accounts)
         self._run("kube-scheduler", *shared, *limits)
         self._wait("the controller manager", kinds.SERVICE_ACCOUNT.path("default", "default"))
 
@@ -81,6 +90,13 @@ class ControlPlane:
             *self._api_flags,
         )
         self._wait("the API server", "readyz")
+
+    def stop(self) -> None:
+        """Ends every program. `start` takes up whatever is then in etcd's folder, `etcd`."""
+        for name in reversed(list(self._running)):
+            program = self._running.pop(name)
+            program.terminate() if name == "etcd" else program.kill()
+            program.wait()
 
     def kill_api_server(self) -> None:
         server = self._running.pop("kube-apiserver")
@@ -140,11 +156,19 @@ class ControlPlane:
 
 
 @contextlib.contextmanager
-def running_control_plane(*, node_lifecycle: bool = False, api_flags: Sequence[str] = ()) -> Iterator[ControlPlane]:
+def running_control_plane(
+    *, node_lifecycle: bool = False, own_accounts: bool = False, api_flags: Sequence[str] = ()
+) -> Iterator[ControlPlane]:
     """A control plane in a private scratch folder, `folder.parent`, which goes when it does."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
     scratch = Path(tempfile.mkdtemp(prefix="gf-", dir=parent))
     with Processes(scratch) as processes:
-        plane = ControlPlane(scratch / "control-plane", processes, node_lifecycle=node_lifecycle, api_flags=api_flags)
+        plane = ControlPlane(
+            scratch / "control-plane",
+            processes,
+            node_lifecycle=node_lifecycle,
+            own_accounts=own_accounts,
+            api_flags=api_flags,
+        )
         plane.start()
         yield plane

@@ -1,14 +1,12 @@
 """The life of one pod on a simulated node."""
 
 import contextlib
-import http.client
 import os
 import random
 import signal
 import subprocess
 import threading
 import time
-import urllib.parse
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,6 +16,7 @@ from gpu_fabric.lab import containers
 from gpu_fabric.lab.control_plane import ControlPlane
 from gpu_fabric.lab.device_manager import Admission, AdmissionError, PreStartError
 from gpu_fabric.lab.node import LabNode
+from gpu_fabric.lab.probes import Prober
 
 _T = TypeVar("_T")
 
@@ -162,11 +161,14 @@ class Pod:
             self._pause(min(_RETRY_SECONDS * 2**crashes, _HEALTHY_SECONDS))
 
     def _supervise(self, process: "subprocess.Popen[bytes]") -> None:
-        url, ready = containers.readiness_url(self.obj, self.address), False
-        while process.poll() is None:
-            self._pause(_RETRY_SECONDS if ready or url is None else _POLL_SECONDS)
-            if not ready and process.poll() is None and (ready := url is None or _answers(url)):
-                self._report_running(ready=True)
+        """Returns once the process has ended, or has failed a probe for which a kubelet kills it."""
+        prober = Prober(self.obj["spec"]["containers"][0], self.address)
+        while process.poll() is None and prober.alive:
+            self._pause(_RETRY_SECONDS if prober.started else _POLL_SECONDS)
+            was_ready = prober.ready
+            prober.probe()
+            if prober.ready != was_ready and process.poll() is None:
+                self._report_running(ready=prober.ready)
 
     def _stop(self, process: "subprocess.Popen[bytes]") -> None:
         if self._await_node():
@@ -225,13 +227,3 @@ class Pod:
         while self._powered and not self.node.online.wait(_POLL_SECONDS):
             pass
         return self._powered
-
-
-def _answers(url: str) -> bool:
-    parts = urllib.parse.urlsplit(url)
-    try:
-        with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=5)) as connection:
-            connection.request("GET", parts.path)
-            return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False

@@ -26,6 +26,8 @@ class WorldApi:
         self._lease = None
 
     def pages(self, kind, *_, **__):
+        if kind.name in self.world.missing_kinds:
+            raise ApiError(404, "the server could not find the requested resource")
         items = copy.deepcopy(list(self.world.objects[kind.name].values()))
         yield {"metadata": {"resourceVersion": "1"}, "items": items}
 
@@ -162,3 +164,9 @@ def test_an_unexpected_error_in_a_pass_is_tried_again(running):
     running.api.patch_error = None
     running.passes(1)
     assert running.labelled() == ["n1", "n2"]
+
+
+def test_a_missing_crd_does_not_keep_the_controller_from_saying_so(running):
+    running.world.missing_kinds = ("DraDriver",)
+    running.start()
+    assert running.world.status()["errors"][0].startswith("CrdMissing: the CRD of DraDriver")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_fabric.controller.planning.node_state import ABANDON_SECONDS
+from gpu_fabric.controller.planning.letting_go import ABANDON_SECONDS
 from gpu_fabric.spec import names
 from tests.controller.world import World, merged
 
@@ -143,7 +143,7 @@ def test_a_dead_node_that_stays_in_a_pool_is_drained_when_it_returns():
     world.vms["n1"] = ["tenant/vm"]
     world.set_ready("n1", False)
     world.declare({"name": "b", "workload": "container"}).delete("GpuPool", "a")
-    world.now += ABANDON_SECONDS + 1
+    world.settle().now += ABANDON_SECONDS + 1
     assert list(world.settle().objects["GpuPool"]) == ["b"]
     world.set_ready("n1", True)
     assert (world.settle().intents["n1"], world.pods("n1", "device-plugin")) == (["Serve", "Drain"], [])

@@ -45,7 +45,7 @@ def snapshot_of(objects, now, *, brief=False, **more):
         field: {name: source.view(obj) for name, obj in objects[source.kind.name].items()}
         for field, source in snapshot_sources("", brief=brief).items()
     }
-    return Snapshot(now, **views, **more)
+    return Snapshot(now, now, **views, **more)
 
 
 def merged(target, patch):
@@ -68,7 +68,8 @@ class World:
         self.understands = lambda agent, pool: True
         self.silent, self.blocked, self.mute_publishers = set(), set(), set()
         self.intents, self.refused = {}, {}
-        self.expected_faults = set()
+        self.out_of_service, self.warnings = set(), {}
+        self.expected_faults, self.missing_kinds = set(), ()
         self._serial = itertools.count(1)
         for name in nodes:
             self.add_node(name)
@@ -126,7 +127,8 @@ class World:
             _copy(before),
             self.now,
             brief=True,
-            every_pod_on=lambda node: [OperandPodView.of(pod) for pod in self.foreign_pods.get(node, [])],
+            missing_kinds=self.missing_kinds,
+            every_pod_on=lambda node: [OperandPodView.of(pod) for pod in self._other_pods(node)],
         )
         result = self.reconciler.reconcile(snapshot, self.refused)
         for subject in result.faults.keys() - self.expected_faults:
@@ -172,6 +174,15 @@ class World:
             if obj.get("status", {}).get("phase") != "Ready" or not self.pods(name, "agent")
         ]
 
+    def annotate(self, node, annotations):
+        self.put(merged(self.objects["Node"][node], {"metadata": {"annotations": annotations}}))
+
+    def _other_pods(self, node):
+        yield from self.foreign_pods.get(node, [])
+        for namespace, _, name in (each.partition("/") for each in self.vms.get(node, [])):
+            containers = [{"resources": {"limits": {"gpu-fabric.io/a": "1"}}}]
+            yield {"metadata": {"namespace": namespace, "name": name}, "spec": {"containers": containers}}
+
     def _apply(self, write):
         if write.kind.name == "Event":
             self.events.append(write.body["message"])
@@ -180,7 +191,11 @@ class World:
             return
         self.writes.append(write)
         store = self.objects[write.kind.name]
-        if write.verb == "delete":
+        if write.body.get("propagationPolicy") == "Orphan":
+            for pod in self.objects["Pod"].values():
+                if pod["metadata"].get("ownerReferences") == [{"uid": write.uid}]:
+                    del pod["metadata"]["ownerReferences"]
+        elif write.verb == "delete":
             store.pop(write.name, None)
         elif write.verb == "create":
             self.put(_copy(write.body))
@@ -189,17 +204,23 @@ class World:
             self.put(_copy(store[write.name] | changes if changes else merged(store[write.name], write.body)))
 
     def _run_daemon_sets(self, node):
-        for pod in self.pods(node, "driver", "dra-driver", "device-plugin"):
-            if pod["metadata"]["labels"]["app.kubernetes.io/name"] not in self.objects["DaemonSet"]:
+        """Our admission policy keeps Kubernetes from deleting a driver's pod."""
+        owners = [[{"uid": each["metadata"]["uid"]}] for each in self.objects["DaemonSet"].values()]
+        for pod in self.pods(node, "dra-driver", "device-plugin"):
+            if pod["metadata"].get("ownerReferences") not in (None, *owners):
                 del self.objects["Pod"][pod["metadata"]["name"]]
         for name, daemon_set in self.objects["DaemonSet"].items():
             if "deletionTimestamp" in daemon_set["metadata"]:
                 continue
             template, key = daemon_set["spec"]["template"], f"{name}-{node}"
+            owner = {"ownerReferences": [{"uid": daemon_set["metadata"]["uid"]}]}
             if not template["spec"]["nodeSelector"].items() <= self.labels(node).items():
-                self.objects["Pod"].pop(key, None)
-            elif key not in self.objects["Pod"]:
-                metadata = _copy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"}
+                if template["metadata"]["labels"][names.COMPONENT_LABEL] != "driver":
+                    self.objects["Pod"].pop(key, None)
+            elif key in self.objects["Pod"]:
+                self.objects["Pod"][key]["metadata"] |= owner
+            else:
+                metadata = _copy(template["metadata"]) | {"name": key, "namespace": "gpu-fabric"} | owner
                 containers = [{"env": each["env"]} for each in template["spec"]["containers"]]
                 spec = {"nodeName": node, "containers": _copy(containers)}
                 status = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -226,6 +247,8 @@ class World:
             phase, reason = "Blocked", "WorkloadsRunning"
         elif intent == "Serve" and not self.understands(agents[0], obj["spec"]["pool"]):
             phase, reason, vms = "Failed", "SpecNotUnderstood", []
+        elif intent == "Serve" and node in self.out_of_service:
+            phase, reason = "Blocked", "NoGpuInService"
         elif intent == "Serve" and node in self.blocked:
             phase, reason = "Blocked", "ForeignPublisher"
         elif intent == "Serve" and self.fails(node, obj["spec"]["pool"]):
@@ -239,4 +262,5 @@ class World:
             "message": ", ".join(vms),
             "gpus": 8,
             "workloads": list(vms),
+            "warnings": self.warnings.get(node, []),
         }

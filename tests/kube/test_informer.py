@@ -8,6 +8,7 @@ from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.lab.processes import wait_for
+from tests.clock import SkippingClock
 
 
 def node(name, version, **fields):
@@ -19,6 +20,7 @@ class ScriptedApi:
         self.listed, self.version, self.lists = [], 1, 0
         self.stream = queue.Queue()
         self.watched_from = []
+        self.clock, self.lateness = SkippingClock(), lambda seconds: 0
 
     def pages(self, *_, **__):
         self.lists += 1
@@ -26,12 +28,13 @@ class ScriptedApi:
             raise self.listed
         yield {"metadata": {"resourceVersion": str(self.version)}, "items": self.listed}
 
-    def watch(self, _kind, version, *_, **__):
+    def watch(self, _kind, version, *_, seconds, **__):
         self.watched_from.append(version)
         while (event := self.stream.get()) is not None:
             if isinstance(event, ApiError):
                 raise event
             yield event
+        self.clock.skip(seconds + self.lateness(seconds))
 
 
 @pytest.fixture
@@ -47,7 +50,8 @@ def changes():
 @pytest.fixture
 def informer(api, changes):
     api.listed = [node("a", 1)]
-    started = Informer(api, kinds.NODE, changes.release, trim=lambda obj: obj | {"heartbeat": None}).start()
+    trim = lambda obj: obj | {"heartbeat": None}  # noqa: E731
+    started = Informer(api, kinds.NODE, changes.release, trim=trim, clock=api.clock).start()
     assert changes.acquire(timeout=30)
     yield started
     started.stop()
@@ -70,6 +74,32 @@ def test_a_watch_that_ends_resumes_from_its_bookmark_and_a_heartbeat_wakes_nobod
     assert informer.objects()["a"]["metadata"]["resourceVersion"] == "2"
 
 
+@pytest.mark.parametrize("end", ["broken", "early", "late"])
+def test_after_a_restore_of_etcd_it_forgets_the_lost_history(api, informer, changes, end):
+    api.stream.put(("MODIFIED", node("a", 900, spec="lost")))
+    assert changes.acquire(timeout=30)
+    informer.remember(node("b", 901))
+    api.listed, api.version = [node("a", 1, spec="restored")], 5
+    api.lateness = lambda seconds: -seconds if end == "early" else 3600
+    api.stream.put(ApiError(0, "silent") if end == "broken" else None)
+    wait_for(lambda: api.watched_from == ["1", "5"], "a new watch", 10)
+    assert {name: each["spec"] for name, each in informer.objects().items()} == {"a": "restored"}
+    api.stream.put(("DELETED", node("a", 6)))
+    wait_for(lambda: not informer.objects(), "the deletion to be seen", 10)
+
+
+def test_a_list_does_not_undo_a_write_that_we_made_while_it_was_taken(api, informer):
+    def listed():
+        yield node("a", 1)
+        informer.remember(node("a", 5, spec="ours"))
+        informer.remember(node("b", 6))
+
+    api.listed, api.version = listed(), 2
+    api.stream.put(ApiError(410, "gone"))
+    wait_for(lambda: api.watched_from == ["1", "2"], "a new watch")
+    assert (informer.get("a")["spec"], list(informer.objects())) == ("ours", ["a", "b"])
+
+
 def test_a_late_event_does_not_undo_our_own_write(api, informer, changes):
     informer.remember(node("a", 5, spec="ours"))
     for event in (("MODIFIED", node("a", 3, spec="older")), ("DELETED", node("a", 4)), ("ADDED", node("b", 6))):
@@ -81,9 +111,9 @@ def test_a_late_event_does_not_undo_our_own_write(api, informer, changes):
 def test_a_kind_that_is_not_installed_is_empty_only_if_it_is_optional(api):
     api.listed = ApiError(404, "no such kind")
     optional, required = (Informer(api, kinds.KUBEVIRT, lambda: None, optional=each).start() for each in (True, False))
-    wait_for(lambda: optional.current and api.lists > 2, "both to have asked")
+    wait_for(lambda: optional.current and required.absent, "both to have asked")
     optional.stop(), required.stop()
-    assert not required.current
+    assert (required.current, required.absent) == (False, True)
 
 
 def test_an_object_that_cannot_be_read_is_left_out_only_of_an_optional_kind(api):
@@ -100,7 +130,7 @@ def test_an_object_that_cannot_be_read_is_left_out_only_of_an_optional_kind(api)
 
 def test_a_view_that_differs_only_in_its_version_wakes_nobody(api, changes):
     api.listed = [node("a", 1)]
-    informer = Informer(api, kinds.NODE, changes.release, trim=NodeView.brief).start()
+    informer = Informer(api, kinds.NODE, changes.release, trim=NodeView.brief, clock=api.clock).start()
     assert changes.acquire(timeout=30)
     api.stream.put(("MODIFIED", node("a", 2, status={"allocatable": {"cpu": "1"}})))
     api.stream.put(None)

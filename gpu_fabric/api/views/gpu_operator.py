@@ -78,12 +78,23 @@ class OperatorDriverView(View):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OperandPodView(View):
-    """Any pod on a node, as far as it shows whether and how the operator runs it."""
+    """Any pod on a node, as far as it shows whether and how the operator runs it, and whether it may have a GPU."""
 
     node_selector: Labels
     environment: Labels
+    limits: frozenset[str]  # the resources that it asks for
+    has_claims: bool
+    ended: bool
 
     @classmethod
     def of(cls, obj: Data) -> Self:
-        selector = at(obj, "spec", "nodeSelector") or {}
-        return cls(**metadata_of(obj), node_selector=selector, environment=dict(environment_of(obj["spec"])))
+        spec = obj["spec"]
+        containers = (*list_at(spec, "initContainers"), *list_at(spec, "containers"))
+        return cls(
+            **metadata_of(obj),
+            node_selector=spec.get("nodeSelector") or {},
+            environment=dict(environment_of(spec)),
+            limits=frozenset(name for each in containers for name in at(each, "resources", "limits") or ()),
+            has_claims=bool(spec.get("resourceClaims")),
+            ended=at(obj, "status", "phase") in ("Succeeded", "Failed"),
+        )

@@ -27,16 +27,18 @@ class NodeView(View):
     """A Node with our own annotations only, and without its heartbeats and images."""
 
     ready: bool
-    ready_changed: str  # when `ready` last changed
+    ready_changed: str  # when `ready` last changed, perhaps by the node's clock
     boot_id: str
     taints: tuple[Taint, ...]
     allocatable: Mapping[str, str]
+    custom_resources: frozenset[str]  # those in our annotation that it still has
 
     @classmethod
     def of(cls, obj: Data, resource_prefix: str = "") -> Self:
         metadata, ready = metadata_of(obj), condition_of(obj, "Ready")
         metadata["annotations"] = {k: v for k, v in metadata["annotations"].items() if k.startswith(_OUR_ANNOTATIONS)}
         allocatable = at(obj, "status", "allocatable") or {}
+        listed = metadata["annotations"].get(names.RESOURCES_ANNOTATION, "").split(",")
         return cls(
             **metadata,
             ready=ready.status == "True",
@@ -47,6 +49,7 @@ class NodeView(View):
                 for each in list_at(obj, "spec", "taints")
             ),
             allocatable={name: count for name, count in allocatable.items() if name.startswith(resource_prefix)},
+            custom_resources=frozenset(name for name in listed if name in allocatable),
         )
 
     @classmethod

@@ -29,6 +29,7 @@ class PodView(View):
     node: str
     component: str
     daemon_set: str
+    owners: tuple[str, ...]  # by UID
     revision: str
     settings: Settings
     ready: bool
@@ -44,6 +45,7 @@ class PodView(View):
             node=_node_of(spec),
             component=metadata["labels"].get(names.COMPONENT_LABEL, ""),
             daemon_set=metadata["labels"].get("app.kubernetes.io/name", ""),
+            owners=tuple(each["uid"] for each in list_at(obj, "metadata", "ownerReferences")),
             revision=metadata["annotations"].get(names.REVISION_ANNOTATION, ""),
             settings=_settings(spec),
             ready=not metadata["deleting"] and condition_of(obj, "Ready").status == "True",

@@ -28,10 +28,11 @@ class Deadlines:
         self._since: dict[tuple[str, ...], float] = {}
         self._asked: set[tuple[str, ...]] = set()
 
-    def passed(self, now: float, subject: str, *awaited: str) -> bool:
+    def passed(self, now: float, subject: str, *awaited: str, seconds: float | None = None) -> bool:
+        """`now` is monotonic. `seconds` is for a wait with a limit of its own."""
         key = (subject, *awaited)
         self._asked.add(key)
-        late = now - self._since.setdefault(key, now) > self.seconds
+        late = now - self._since.setdefault(key, now) > (seconds or self.seconds)
         if late and (wait := digest(*key)) not in self.overdue.setdefault(subject, []):
             self.overdue[subject].append(wait)
         return late or (bool(self._known_overdue) and digest(*key) in self._known_overdue)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.views.base import View
 from gpu_fabric.api.views.pool import ATTACHMENT_KEYS, DeclarationView, GpuPoolView
-from gpu_fabric.controller.planning.node_state import PUBLISHER_COMPONENTS, NodeState
+from gpu_fabric.controller.planning.node_state import NodeState
 from gpu_fabric.controller.planning.pools import Pool, applies
 from gpu_fabric.controller.snapshot import Snapshot
-from gpu_fabric.controller.writes import Write, delete, event, patch
+from gpu_fabric.controller.writes import Write, event, patch
 from gpu_fabric.spec import names
 from gpu_fabric.text import listing
 
@@ -20,7 +20,7 @@ def for_declaration(
 ) -> list[Write]:
     """The finalizer of a pool or attachment. `tidy` says that nothing of ours is left in other projects' objects."""
     keep = not declaration.deleting or not tidy or _in_use(declaration, pools, states)
-    return _set(declaration, [names.FINALIZER] if keep else [])
+    return set_finalizers(declaration, [names.FINALIZER] if keep else [])
 
 
 def for_installation(installation: View, snapshot: Snapshot, *, tidy: bool) -> list[Write]:
@@ -28,30 +28,13 @@ def for_installation(installation: View, snapshot: Snapshot, *, tidy: bool) -> l
     pools = sorted({*snapshot.pools, *(attachment.pool_name for attachment in snapshot.attachments)})
     needed = not installation.deleting or pools or snapshot.gpu_nodes or not tidy
     desired = [names.FINALIZER, *(names.POOL_FINALIZER_PREFIX + pool for pool in pools)] if needed else []
-    writes = _set(installation, desired)
+    writes = set_finalizers(installation, desired)
     if installation.deleting and pools:
         message = f"waiting for pools that other stacks declare: {listing(pools, 20)}; destroy those stacks first"
         if installation.annotations.get(_WAITS_FOR_ANNOTATION) != message:
             writes.append(event(installation, Reason.POOLS_REMAIN, message, snapshot.now))
             writes.append(patch(installation, {"metadata": {"annotations": {_WAITS_FOR_ANNOTATION: message}}}))
     return writes
-
-
-def for_daemon_sets(snapshot: Snapshot, states: list[NodeState]) -> list[list[Write]]:
-    """A finalizer on each driver or publisher in use, since an update can drop one while a node waits for its VMs.
-
-    Kubernetes no longer tends a DaemonSet that is being deleted, so its pods are deleted here as their labels go.
-    """
-    used, writes = set(), []
-    for state in states:
-        placed = {state.placed_driver, state.placed_publisher}
-        used |= placed
-        for pod in state.pods_of("driver", *PUBLISHER_COMPONENTS) if state.reachable else ():
-            used.add(pod.daemon_set)
-            daemon_set = snapshot.daemon_sets.get(pod.daemon_set)
-            if pod.daemon_set not in placed and not pod.deleting and daemon_set and daemon_set.deleting:
-                writes.append([delete(pod)])
-    return writes + [_set(each, [names.FINALIZER] * (name in used)) for name, each in snapshot.daemon_sets.items()]
 
 
 def _in_use(declaration: DeclarationView, pools: Mapping[str, Pool], states: list[NodeState]) -> bool:
@@ -62,6 +45,8 @@ def _in_use(declaration: DeclarationView, pools: Mapping[str, Pool], states: lis
     if pool and any(each.kind == declaration.kind and applies(each, pool.view) for each in pool.attachments):
         return False  # it was declared twice, and the other object takes over
     if pool and not pool.deleting:
+        if any((each.kind, each.name) == (declaration.kind, declaration.name) for each in pool.view.expects):
+            return False  # it is still declared, and the pool is frozen until it can be made again
         # Its nodes have their settings, and its DaemonSet has a finalizer of its own, so an update need not wait.
         dropped_inline = declaration.kind == "FabricManagerPolicy" and declaration.inline
         # A mismatch freezes the nodes until the next update, which cannot start before this deletion has ended.
@@ -71,7 +56,7 @@ def _in_use(declaration: DeclarationView, pools: Mapping[str, Pool], states: lis
     return any(state.gpu_node and state.pool_name == name and key in state.gpu_node.pool for state in states)
 
 
-def _set(target: View, desired: list[str]) -> list[Write]:
+def set_finalizers(target: View, desired: list[str]) -> list[Write]:
     ours = (names.FINALIZER, names.POOL_FINALIZER_PREFIX)
     after = [name for name in target.finalizers if not name.startswith(ours) or name in desired]
     if not target.deleting:  # none can be added after that

@@ -36,20 +36,22 @@ def node_status(state: NodeState, snapshot: Snapshot, deadlines: Deadlines) -> N
         return NodeStatus("waiting", Reason.UNREACHABLE, message)
     if state.gpu_node is None:
         return NodeStatus("progressing", Reason.JOINING)
-    generation = state.gpu_node.generation
+    generation = state.gpu_node.asked_since
 
-    def starting(awaited: _Awaited, pods: list[PodView], no_pod: str) -> NodeStatus:
+    def starting(awaited: _Awaited, pods: list[PodView], no_pod: str, meanwhile: str = "") -> NodeStatus:
         # Keyed by what is awaited, so that a mended declaration or a new pod is given its own time.
-        if not deadlines.passed(snapshot.now, state.name, awaited.name, str(generation), *(pod.name for pod in pods)):
-            return NodeStatus("progressing", awaited.starting)
-        fix = advice_for(pods[0]) if pods else no_pod
+        if not deadlines.passed(
+            snapshot.monotonic, state.name, awaited.name, str(generation), *(pod.name for pod in pods)
+        ):
+            return NodeStatus("progressing", awaited.starting, meanwhile)
+        fix = meanwhile or (advice_for(pods[0]) if pods else no_pod)
         return NodeStatus("failed", awaited.overdue, f"nothing from it after {deadlines.seconds:.0f} s; {fix}")
 
     agents = [pod for pod in state.pods_of("agent") if not pod.deleting]
     if cause := why_cannot_start(agents):
         return NodeStatus("failed", Reason.AGENT_CANNOT_START, cause)
-    if state.phase is None or not any(pod.revision == state.report.agent_revision for pod in agents):
-        return starting(_AGENT, agents, _NO_POD)
+    if state.phase is None or not state.has_ready_agent:
+        return starting(_AGENT, agents, _NO_POD, _silent_agent(state, agents))
     if state.intent == "Serve" and (cause := why_cannot_start(state.pods_of("driver"))):
         return NodeStatus("failed", Reason.DRIVER_CANNOT_START, cause)
     if state.phase != "Ready":
@@ -62,6 +64,17 @@ def node_status(state: NodeState, snapshot: Snapshot, deadlines: Deadlines) -> N
     if not _is_published(state, snapshot):
         return starting(_PUBLISHER, publishers, "check that the node booted with the pool's node image settings")
     return _READY
+
+
+def _silent_agent(state: NodeState, agents: list[PodView]) -> str:
+    """What to say where a node has had a working agent, and the pod that is there now is not Ready."""
+    if state.report.phase is None or not agents or agents[0].ready or agents[0].waiting:
+        return ""
+    pod = agents[0]
+    return (
+        f"pod {pod.name} is not Ready; if it stays so, it hangs or cannot reach the API server: "
+        f"read `kubectl -n {pod.namespace} logs {pod.name}`, and delete the pod to start it again"
+    )
 
 
 def _is_published(state: NodeState, snapshot: Snapshot) -> bool:

@@ -56,10 +56,16 @@ def update(
     return _patch(state.node, labels, annotations, draining=draining, lift_startup=ready or state.serves_in_part)
 
 
-def remove(node: NodeView, snapshot: Snapshot) -> list[Write]:
-    """The patch that leaves the Node as we found it."""
+def hold(state: NodeState) -> list[Write]:
+    """The patch that keeps a node's driver, and new pods away, while it waits to be let go."""
+    return _patch(state.node, {names.DRIVER_LABEL: state.placed_driver}, {}, draining=True, lift_startup=False)
+
+
+def remove(node: NodeView, snapshot: Snapshot, *, released: bool) -> list[Write]:
+    """The patch that leaves the Node as we found it. Resources that no agent took back stay listed for a later one."""
     changes, _ = takeover.opt_out(node, None, snapshot)
-    annotations = dict.fromkeys((names.RESOURCES_ANNOTATION, names.OPERATOR_LABELS_ANNOTATION))
+    left = None if released else ",".join(sorted(node.custom_resources)) or None
+    annotations = {names.RESOURCES_ANNOTATION: left, names.OPERATOR_LABELS_ANNOTATION: None}
     return _patch(node, dict.fromkeys(names.NODE_LABELS) | changes, annotations, draining=False, lift_startup=True)
 
 

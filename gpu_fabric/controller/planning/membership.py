@@ -8,19 +8,21 @@ from gpu_fabric.api.status import Note
 from gpu_fabric.api.views.base import selects
 from gpu_fabric.api.views.gpu_node import GpuNodeView
 from gpu_fabric.api.views.node import NodeView
+from gpu_fabric.api.views.pods import PodView
 from gpu_fabric.controller.planning.node_state import NodeState
 from gpu_fabric.controller.planning.pools import Pool
 from gpu_fabric.controller.resolved import ResolvedPool, resolve_stored
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.kube.api import Object
 from gpu_fabric.spec import SpecError, names
 from gpu_fabric.text import listing
 
 
 class Membership:
-    """Assigns nodes to pools. Between passes it keeps each GpuNode's resolved pool, by UID and generation."""
+    """Assigns nodes to pools. Between passes it keeps each GpuNode's resolved pool, by name."""
 
     def __init__(self) -> None:
-        self._resolved: dict[tuple[str, int], ResolvedPool | None] = {}
+        self._resolved: dict[str, tuple[Object, ResolvedPool | None]] = {}
 
     def node_states(self, snapshot: Snapshot, pools: Mapping[str, Pool]) -> list[NodeState]:
         """Every node that a pool selects or that still has something of ours. Pools that overlap get a warning."""
@@ -33,11 +35,13 @@ class Membership:
         for name, node in sorted(snapshot.nodes.items()):
             gpu_node, current = snapshot.gpu_nodes.get(name), None
             if gpu_node:
-                key = (gpu_node.uid, gpu_node.generation)
-                current = self._resolved[key] = known[key] if key in known else _readable_pool(gpu_node)
+                stored, current = known.get(name, (None, None))
+                if stored != gpu_node.pool:  # not by generation, which a restore of etcd hands out twice
+                    current = _readable_pool(gpu_node)
+                self._resolved[name] = gpu_node.pool, current
             claimants = _claimants(node, gpu_node, pools)
             owner = claimants[0] if claimants else None
-            if owner or gpu_node or not node.labels.keys().isdisjoint(names.NODE_LABELS):
+            if owner or gpu_node or _has_leftovers(node, pods[name]):
                 states.append(NodeState(node, gpu_node, owner, current, snapshot.daemon_sets, pods[name]))
             for other in claimants[1:]:
                 contested[claimants[0].name, other.name].append(name)
@@ -46,6 +50,11 @@ class Membership:
             for name in (older, younger):
                 pools[name].warnings.append(Note(Reason.OVERLAP, message))
         return states
+
+
+def _has_leftovers(node: NodeView, pods: list[PodView]) -> bool:
+    labelled = not node.labels.keys().isdisjoint(names.NODE_LABELS)
+    return labelled or any(pod.component == "driver" and not pod.deleting for pod in pods)
 
 
 def _readable_pool(gpu_node: GpuNodeView) -> ResolvedPool | None:

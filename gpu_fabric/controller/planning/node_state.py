@@ -9,11 +9,8 @@ from gpu_fabric.api.views.node import NodeView
 from gpu_fabric.api.views.pods import DaemonSetView, PodView
 from gpu_fabric.controller.planning.pools import Pool
 from gpu_fabric.controller.resolved import ResolvedPool
-from gpu_fabric.kube import timestamps
 from gpu_fabric.plan.publishers import PUBLISHERS, Interface
 from gpu_fabric.spec import names
-
-ABANDON_SECONDS = 300
 
 # Values of the component label of our pods.
 PUBLISHER_COMPONENTS = tuple(each.pod_component for each in PUBLISHERS.values() if each.pod_component)
@@ -45,24 +42,42 @@ class NodeState:
 
         self.name = node.name
         self.reachable = node.ready
-        self.placed_driver = node.labels.get(names.DRIVER_LABEL)
         self.placed_publisher = node.labels.get(names.PUBLISHER_LABEL)
         self.report = gpu_node.report if gpu_node else NO_REPORT
         self.intent: Intent | None = gpu_node.intent if gpu_node else None
-        self.pool_name = gpu_node.pool_name if gpu_node else ""
+        self.pool_name = gpu_node.pool_name if gpu_node else node.labels.get(names.POOL_LABEL, "")
         self.changing = gpu_node is not None and names.CHANGING_ANNOTATION in gpu_node.annotations
-        # The agent's phase counts only if it is about this spec and this boot.
-        about_now = gpu_node is not None and self.report.observed_generation == gpu_node.generation
-        self.phase: Phase | None = self.report.phase if about_now and self.report.boot_id == node.boot_id else None
+        self.phase = self._phase()
+        self.placed_driver = self._placed_driver()
+
+    def _phase(self) -> Phase | None:
+        """The agent's phase, if it is about this pool, intent and boot, and a Ready agent stands behind it."""
+        gpu_node, report = self.gpu_node, self.report
+        if gpu_node is None or report.boot_id != self.node.boot_id:
+            return None
+        if not gpu_node.asked_since <= (report.observed_generation or 0) <= gpu_node.generation:
+            return None
+        # A released node stays so without an agent.
+        return report.phase if report.phase == "Released" or self.has_ready_agent else None
+
+    def _placed_driver(self) -> str | None:
+        """The driver that belongs here. Until the node is released its pod decides, since a label can be lost."""
+        labelled = self.node.labels.get(names.DRIVER_LABEL)
+        running = [pod.daemon_set for pod in self.pods_of("driver") if not pod.deleting]
+        if not running or self.phase == "Released":
+            return labelled
+        own = self.current.driver_daemon_set if self.current else None
+        return next(name for name in (own, labelled, min(running)) if name in running)
+
+    @property
+    def has_ready_agent(self) -> bool:
+        """Whether a Ready pod of the revision that wrote the report is here."""
+        return any(pod.ready and pod.revision == self.report.agent_revision for pod in self.pods_of("agent"))
 
     @property
     def pool_names(self) -> list[str]:
         """The pool that has the node, then the one that it is moving to."""
         return [name for name in dict.fromkeys((self.pool_name, self.owner.name if self.owner else "")) if name]
-
-    def is_lost(self, now: float) -> bool:
-        """Whether it has been unreachable for so long that no deletion waits for it."""
-        return not self.reachable and now - timestamps.seconds_of(self.node.ready_changed) > ABANDON_SECONDS
 
     @property
     def busy(self) -> bool:
@@ -72,6 +87,11 @@ class NodeState:
     def refuses_spec(self) -> bool:
         """Whether its agent is too old for its spec. Such an agent reports no offer, yet its plugin goes on serving."""
         return self.report.reason == Reason.SPEC_NOT_UNDERSTOOD.value
+
+    @property
+    def out_of_service(self) -> bool:
+        """Whether it is set up as declared, and only faulty or cordoned GPUs keep it from being ready."""
+        return (self.intent, self.phase, self.report.reason) == ("Serve", "Blocked", Reason.NO_GPU_IN_SERVICE.value)
 
     @property
     def takes_turn(self) -> bool:
@@ -88,6 +108,8 @@ class NodeState:
     @property
     def offers_gpus(self) -> bool:
         """Whether a change might take GPUs off offer, whoever publishes them. In doubt it does, and so is paced."""
+        if self.out_of_service:
+            return False
         ours = self.placed_publisher is not None or any(self.report.offered.values())
         if (self.intent, self.report.phase) == ("Serve", "Blocked"):
             return ours  # our plugin is paused there, so no change of ours takes anything away

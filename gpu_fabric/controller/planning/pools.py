@@ -15,6 +15,9 @@ from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.publishers import dra_mismatch
 from gpu_fabric.plan.publishers import Interface
 from gpu_fabric.spec import SpecError, names, resources
+from gpu_fabric.text import listing
+
+_RESTORE = "`pulumi up --refresh` restores it"
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Pool:
     resolved: ResolvedPool | None = None
     errors: list[Note] = field(default_factory=list)
     awaited: str = ""  # an object of the same update that has not arrived
+    way_out: str = ""  # if it is not on its way
     mismatch: str = ""  # how its DRA driver's DaemonSet is out of date
     warnings: list[Note] = field(default_factory=list)
 
@@ -37,6 +41,16 @@ class Pool:
     @property
     def deleting(self) -> bool:
         return self.view.deleting
+
+    @property
+    def declarations(self) -> list[DeclarationView]:
+        """Its GpuPool, and the attachments that count."""
+        return [self.view, *(attachment for attachment in self.attachments if applies(attachment, self.view))]
+
+    @property
+    def daemon_sets(self) -> set[str]:
+        """The DaemonSets that were declared with it."""
+        return {each.name for one in self.declarations for each in one.expects if each.kind == "DaemonSet"}
 
     @property
     def frozen(self) -> bool:
@@ -52,6 +66,9 @@ def assemble(snapshot: Snapshot, faults: Faults) -> dict[str, Pool]:
     by_age = sorted(snapshot.pools.values(), key=lambda view: (view.created, view.name))
     pools = {view.name: Pool(view, attachments[view.name]) for view in by_age}
     for pool in pools.values():
+        if snapshot.missing_kinds:
+            message = f"the CRD of {listing(snapshot.missing_kinds)} has been deleted; {_RESTORE}"
+            pool.errors.append(Note(Reason.CRD_MISSING, message))
         if fault := faults.attempt(f"pool {pool.name}", _resolve, pool, snapshot):
             pool.errors.append(fault)
     specs = [pool.resolved.spec for pool in pools.values() if pool.resolved and not pool.deleting]
@@ -67,7 +84,7 @@ def applies(attachment: DeclarationView, pool: GpuPoolView) -> bool:
 
 
 def _resolve(pool: Pool, snapshot: Snapshot) -> None:
-    active = [attachment for attachment in pool.attachments if applies(attachment, pool.view)]
+    active = pool.declarations[1:]
     pool.declaration = {"name": pool.name} | pool.view.settings
     for kind, key in ATTACHMENT_KEYS.items():
         found = [attachment for attachment in active if attachment.kind == kind]
@@ -77,7 +94,8 @@ def _resolve(pool: Pool, snapshot: Snapshot) -> None:
             pool.errors.append(Note(Reason.DECLARED_TWICE, message))
         elif found:
             pool.declaration[key] = found[0].settings
-    pool.awaited = next(filter(None, (_awaited(each, snapshot) for each in (pool.view, *active))), "")
+    awaited = (_awaited(each, snapshot) for each in (pool.view, *active))
+    pool.awaited, pool.way_out = next(filter(None, awaited), ("", ""))
     if pool.awaited:
         return  # half of an update may well be invalid
     try:
@@ -97,9 +115,10 @@ def _resolve(pool: Pool, snapshot: Snapshot) -> None:
         pool.mismatch = dra_mismatch(resolved.spec, {"metadata": {"annotations": publisher.annotations}}) or ""
 
 
-def _awaited(declaration: DeclarationView, snapshot: Snapshot) -> str:
+def _awaited(declaration: DeclarationView, snapshot: Snapshot) -> tuple[str, str] | None:
+    """What it waits for, and the way out if that will not come by itself."""
     if names.FINALIZER not in declaration.finalizers:
-        return f"its finalizer on {declaration.kind} {declaration.name}"
+        return f"its finalizer on {declaration.kind} {declaration.name}", ""
     by_kind: dict[str, Mapping[str, DaemonSetView | DeclarationView]] = {
         "DaemonSet": snapshot.daemon_sets,
         "FabricManagerPolicy": snapshot.policies,
@@ -107,8 +126,8 @@ def _awaited(declaration: DeclarationView, snapshot: Snapshot) -> str:
     }
     for expected in declaration.expects:
         found = by_kind[expected.kind].get(expected.name)
-        if found is not None and found.deleting:
-            return f"a successor to {expected.kind} {expected.name} (finish the change that deleted it first)"
-        if found is None or found.revision != expected.revision:
-            return f"{expected.kind} {expected.name} at revision {expected.revision}"
-    return ""
+        gone = found is None or found.deleting
+        if found is None or gone or found.revision != expected.revision:
+            way_out = f"if it was deleted, {_RESTORE}" if gone else ""
+            return f"{expected.kind} {expected.name} at revision {expected.revision}", way_out
+    return None

@@ -9,7 +9,7 @@ from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.kubevirt import KubeVirtView
 from gpu_fabric.controller.integrations import kubevirt
 from gpu_fabric.controller.integrations.gpu_operator.restarts import DriverRestarts
-from gpu_fabric.controller.planning import controller_state, finalizers, rollout, summary
+from gpu_fabric.controller.planning import controller_state, daemon_sets, finalizers, letting_go, rollout, summary
 from gpu_fabric.controller.planning.controller_state import Refused
 from gpu_fabric.controller.planning.deadlines import Deadlines, pool_subject
 from gpu_fabric.controller.planning.faults import Faults
@@ -42,7 +42,8 @@ class Reconciliation:
     @property
     def at_rest(self) -> bool:
         """Whether only an event can change anything, and not the passing of time."""
-        return all(each.phase == "Ready" for each in self.summaries.values())
+        nodes = (each.status.state == "ready" for each in self.members.values())  # one may have outlived its pool
+        return all(each.phase == "Ready" for each in self.summaries.values()) and all(nodes)
 
 
 class Reconciler:
@@ -57,17 +58,23 @@ class Reconciler:
         result = Reconciliation(pools=pools, faults=faults.caught)
         states = self._membership.node_states(snapshot, pools)
         restarts = _driver_restarts(snapshot, pools, states, faults)
+        lost = letting_go.lost_nodes(states, snapshot, self._deadlines)
+        absent, gone = letting_go.without_node(snapshot)
 
-        transitions = [Transition(state, snapshot, self._deadlines, restarts, faults) for state in states]
+        transitions = [
+            Transition(state, snapshot, self._deadlines, restarts, faults, lost=state.name in lost) for state in states
+        ]
         decisions = rollout.pace(transitions, pools)
-        result.nodes = [each.writes for each in decisions.values()]
-        result.nodes += [[delete(each)] for name, each in snapshot.gpu_nodes.items() if name not in snapshot.nodes]
+        result.nodes = [each.writes for each in decisions.values()] + [[delete(each)] for each in gone]
 
         statuses = {name: each.status for name, each in decisions.items()}
         result.shared, restarting = restarts.begin(statuses)
         kubevirt_writes = _kubevirt_writes(snapshot, pools, states, faults)
         result.shared += kubevirt_writes
-        result.shared += _finalizer_writes(snapshot, pools, states, restarts, kubevirt_tidy=not kubevirt_writes)
+        awaited = [state for state in states if not (state.owner and state.name in lost)]
+        untidy = restarts.pools | {each.pool_name for each in absent}
+        result.shared += _finalizer_writes(snapshot, pools, awaited, untidy, kubevirt_tidy=not kubevirt_writes)
+        result.shared += daemon_sets.tend(snapshot, pools, states, absent)
 
         self._summarize(result, snapshot, states, statuses | restarting, refused)
         _add_reports(result, snapshot)
@@ -94,12 +101,12 @@ class Reconciler:
             for kind, name, answer in controller_state.shared_refusals(refused)
         ]
         if any(each.deleting for each in snapshot.installations.values()):
-            message = "the GpuPassthroughCluster is being destroyed and waits for this pool"
+            message = "the GpuPassthroughCluster is being destroyed and waits for this pool; destroy its stack"
             general.append(Note(Reason.CLUSTER_DELETING, message))
         for name, pool in result.pools.items():
             pool.warnings += general
             wait = (pool_subject(name), str(pool.view.generation), pool.awaited)
-            overdue = bool(pool.awaited) and self._deadlines.passed(snapshot.now, *wait)
+            overdue = bool(pool.awaited) and self._deadlines.passed(snapshot.monotonic, *wait)
             nodes = (each.state.name for each in members[name])
             result.summaries[name] = summary.summarize(pool, members[name], overdue=overdue)._replace(
                 controller_state=controller_state.of_pool(name, nodes, self._deadlines, refused)
@@ -148,17 +155,16 @@ def _kubevirt_writes(
 def _finalizer_writes(
     snapshot: Snapshot,
     pools: Mapping[str, Pool],
-    states: list[NodeState],
-    restarts: DriverRestarts,
+    awaited: list[NodeState],
+    untidy: frozenset[str],
     *,
     kubevirt_tidy: bool,
 ) -> list[list[Write]]:
-    awaited = [state for state in states if not (state.owner and state.is_lost(snapshot.now))]
+    """`awaited` are the nodes that a deletion waits for, and `untidy` the pools that have something else left."""
     writes = [
-        finalizers.for_declaration(each, pools, awaited, tidy=kubevirt_tidy and each.pool_name not in restarts.pools)
+        finalizers.for_declaration(each, pools, awaited, tidy=kubevirt_tidy and each.pool_name not in untidy)
         for each in (*snapshot.pools.values(), *snapshot.attachments)
     ]
-    writes += finalizers.for_daemon_sets(snapshot, states)
     return writes + [
         finalizers.for_installation(each, snapshot, tidy=kubevirt_tidy) for each in snapshot.installations.values()
     ]

@@ -45,13 +45,13 @@ def _pacing_pools(transition: Transition, pools: Mapping[str, Pool]) -> list[Gpu
 
 
 def _must_queue(transition: Transition, pools: Mapping[str, Pool]) -> bool:
-    if not transition.state.offers_gpus:
+    state = transition.state
+    if not state.offers_gpus and not state.out_of_service:
         return False
     # A failed node that serves nobody gets the fix at once, or a halted rollout could never be mended.
     # Nodes whose driver restarts wait for each other, so none may wait for a turn.
-    state = transition.state
     broken = transition.status.state == "failed" and not state.refuses_spec and not state.serves_in_part
-    at_once = broken or transition.driver_restarts
+    at_once = broken or state.out_of_service or transition.driver_restarts
     return not at_once or any(pool.paused for pool in _pacing_pools(transition, pools))
 
 

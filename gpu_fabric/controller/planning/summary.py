@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpu_fabric.api.gpu_pool import SETTLED, ControllerState, NodeCounts, PoolPhase
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import STATES, NodeStatus, Note, State
+from gpu_fabric.controller.planning import gpu_notes
 from gpu_fabric.controller.planning.node_state import NodeState
 from gpu_fabric.controller.planning.pools import Pool
 from gpu_fabric.text import listing
@@ -40,16 +41,16 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     (errors if counts.failed > pool.view.max_failed and not pool.awaited else warnings).extend(
         _grouped(members, "failed")
     )
-    obstacle = None
+    obstacle, awaited = None, "; ".join(filter(None, (pool.awaited, pool.way_out)))
     if pool.mismatch:
         obstacle = Note(Reason.DRA_DRIVER_OUTDATED, pool.mismatch)
         warnings.insert(0, str(obstacle))
     if pool.awaited and overdue:
-        message = f"{pool.awaited} has not arrived; check `namespace`, and run `pulumi up` again"
+        message = f"{pool.awaited} has not arrived; check `namespace`, and run `pulumi up --refresh`"
         obstacle = Note(Reason.INCOMPLETE, message)
         errors.append(str(obstacle))
     elif pool.awaited:
-        obstacle = Note(Reason.AWAITING_OBJECTS, pool.awaited)
+        obstacle = Note(Reason.AWAITING_OBJECTS, awaited)
     if not members and not pool.warnings and not pool.deleting:
         selector = ",".join(f"{key}={value}" for key, value in pool.view.node_selector.items())
         message = f"no node has the labels {selector}; check them for a slip, or label nodes later"
@@ -62,7 +63,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     elif errors:
         phase = "Failed"
     elif pool.awaited:
-        phase, progress = "Progressing", f"waiting for {pool.awaited}"
+        phase, progress = "Progressing", f"waiting for {awaited}"
     elif counts.progressing and not pool.mismatch:
         phase, progress = "Progressing", f"{counts.ready} of {counts.total} nodes ready; {_moving(members)}"
     else:
@@ -73,7 +74,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
 
 def without_pool(name: str) -> Summary:
     """The summary for a FabricManagerPolicy or DraDriver whose pool is not there."""
-    warning = Note(Reason.NO_POOL, f"there is no GpuPool {name} yet")
+    warning = Note(Reason.NO_POOL, f"there is no GpuPool {name} yet; declare it, or correct `pool`")
     return Summary("Waiting", SETTLED, _count(()), warnings=(str(warning),))
 
 
@@ -98,7 +99,7 @@ def _grouped(members: list[Member], state: State) -> list[str]:
 def _node_warnings(members: list[Member]) -> list[str]:
     nodes: dict[str, list[str]] = {}
     for node, _ in members:
-        for warning in node.report.warnings:
+        for warning in (*node.report.warnings, *map(str, gpu_notes.warnings(node))):
             nodes.setdefault(warning, []).append(node.name)
     return [f"node {listing(sharing)}: {warning}" for warning, sharing in nodes.items()]
 

@@ -9,11 +9,11 @@ from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.gpu_node import GpuNodeView
 from gpu_fabric.api.views.pods import PodView
 from gpu_fabric.controller.integrations.gpu_operator import restarts, takeover
-from gpu_fabric.controller.planning import labels_and_taints
+from gpu_fabric.controller.planning import gpu_notes, labels_and_taints, letting_go
 from gpu_fabric.controller.planning.deadlines import Deadlines
 from gpu_fabric.controller.planning.faults import Faults
 from gpu_fabric.controller.planning.health import node_status
-from gpu_fabric.controller.planning.node_state import ABANDON_SECONDS, PUBLISHER_COMPONENTS, NodeState
+from gpu_fabric.controller.planning.node_state import PUBLISHER_COMPONENTS, NodeState
 from gpu_fabric.controller.planning.stages import PendingChange, Stage
 from gpu_fabric.controller.resolved import ResolvedPool, resolve_stored
 from gpu_fabric.controller.snapshot import Snapshot
@@ -42,14 +42,19 @@ class Transition:
         deadlines: Deadlines,
         driver_restarts: restarts.DriverRestarts,
         faults: Faults,
+        *,
+        lost: bool,
     ) -> None:
         self.state = state
+        self._lost = lost
         self._snapshot = snapshot
         self._deadlines = deadlines
         self._faults = faults
         self.driver_restarts = state.name in driver_restarts.nodes
         stalled = driver_restarts.stalled.get(state.name)
-        self._frozen = stalled is not None or (state.owner is not None and state.owner.frozen)
+        # Without these kinds, a node that nobody wants cannot be told from one whose objects cannot be read.
+        self._blind = not {"GpuPool", "GpuNode"}.isdisjoint(snapshot.missing_kinds)
+        self._frozen = self._blind or stalled is not None or (state.owner is not None and state.owner.frozen)
         assessed = faults.attempt(f"node {state.name}", self._assess, stalled)
         if isinstance(assessed, Note):  # no change is begun on it
             self._frozen = True
@@ -70,14 +75,24 @@ class Transition:
         return change, known or node_status(self.state, self._snapshot, self._deadlines)
 
     def _decide(self, admitted: bool) -> Decision:
-        state, gpu_node, desired = self.state, self.state.gpu_node, self.state.desired
+        state, gpu_node = self.state, self.state.gpu_node
+        if self._blind:
+            return Decision(self.status, [])
         if gpu_node is None:
-            return self._enrol(admitted)
-        if state.owner is None and state.is_lost(self._snapshot.now):
-            message = f"unreachable for over {ABANDON_SECONDS} s, so it is let go with its GPUs as they are"
-            # No kubelet will confirm that its pods have gone, and they would keep the namespace from going.
-            writes = [*self._leave(gpu_node), *map(force_delete, state.pods)]
-            return Decision(NodeStatus("progressing", Reason.ABANDONED, message), writes)
+            return self._enrol(admitted) if state.owner else self._let_go(NodeStatus("progressing", Reason.LEAVING))
+        status, writes = self._with_gpu_node(gpu_node, admitted)
+        if all(each.kind != kinds.GPU_NODE for each in writes):  # or they are copied in the next pass
+            writes = [*gpu_notes.update(state, gpu_node), *writes]
+        if state.owner is None and status.state == "failed":
+            way_out = "`kubectl delete gpunode NODE` lets the node go with its GPUs as they are"
+            status = status._replace(message=". ".join(filter(None, (status.message.rstrip("."), way_out))))
+        return Decision(status, writes)
+
+    def _with_gpu_node(self, gpu_node: GpuNodeView, admitted: bool) -> Decision:
+        state, desired = self.state, self.state.desired
+        if state.owner is None and self._lost:
+            message = f"unreachable for over {letting_go.ABANDON_SECONDS} s, so it is let go with its GPUs as they are"
+            return self._let_go(NodeStatus("progressing", Reason.ABANDONED, message))
         if state.reachable and (admitted or state.changing) and (decision := self._advance(gpu_node)):
             return decision
         # An old agent may not know the new keys, so its node keeps the spec that it has until its turn.
@@ -85,14 +100,25 @@ class Transition:
         if desired and not (self._frozen or unfinished) and (gpu_node.pool, gpu_node.intent) != (desired.data, "Serve"):
             return _under_way(Reason.UPDATING, [self._respecify(gpu_node, "Serve", desired.data, state.changing)])
         writes = self._label(gpu_node.intent)
-        if state.changing and self.status.state == "ready" and not unfinished:
+        if state.changing and (self.status.state == "ready" or state.out_of_service) and not unfinished:
             writes.append(self._respecify(gpu_node, gpu_node.intent, changing=False))
         return Decision(self.status, writes)
 
+    def _let_go(self, status: NodeStatus) -> Decision:
+        """Takes everything of ours off a node that no agent has released, once that can cut no VM's NVLink."""
+        state = self.state
+        if pods := letting_go.endangered_pods(state, self._snapshot):
+            message = f"it is let go once {listing(pods)} can do without its driver; stop or delete what is named"
+            return Decision(NodeStatus("waiting", Reason.WORKLOADS_RUNNING, message), labels_and_taints.hold(state))
+        writes = [delete(state.gpu_node, unchanged=True)] if state.gpu_node else []
+        writes += labels_and_taints.remove(state.node, self._snapshot, released=False)
+        if state.reachable:
+            return Decision(status, writes + _deletes(state.pods_of("driver")))
+        # No kubelet will confirm that its pods have gone, and they would keep the namespace from going.
+        return Decision(status, [*writes, *map(force_delete, state.pods)])
+
     def _enrol(self, admitted: bool) -> Decision:
         state, desired = self.state, self.state.desired
-        if state.owner is None:
-            return _under_way(Reason.LEAVING, labels_and_taints.remove(state.node, self._snapshot))
         if self._frozen or desired is None:
             return Decision(self.status, [])
         if old_agents := self._change.old_agents:  # its GpuNode was deleted during an upgrade
@@ -103,8 +129,9 @@ class Transition:
             or state.placed_driver not in (None, desired.driver_daemon_set)
             or state.placed_publisher not in (None, desired.publisher_daemon_set)
         )
-        spec = {"pool": desired.data, "intent": "Observe" if may_be_in_use else "Serve"}
-        metadata = {"name": state.name, "labels": labels("node")}
+        notes, annotations = gpu_notes.for_new_gpu_node(state)
+        spec = {"pool": desired.data, "intent": "Observe" if may_be_in_use else "Serve"} | notes
+        metadata = {"name": state.name, "labels": labels("node"), "annotations": annotations}
         obj = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "metadata": metadata, "spec": spec}
         return Decision(self.status, [Write("create", kinds.GPU_NODE, state.name, obj)])
 
@@ -139,9 +166,10 @@ class Transition:
             case Stage.AWAITING_SHARED_DRIVER:
                 return Decision(restarts.READY_FOR_RESTART, [])
             case Stage.LEAVING:
-                return _under_way(Reason.LEAVING, self._leave(gpu_node))
+                unlabel = labels_and_taints.remove(state.node, self._snapshot, released=True)
+                return _under_way(Reason.LEAVING, [delete(gpu_node, unchanged=True), *unlabel])
             case Stage.RESTARTING_OPERATOR_DRIVER:
-                late = self._deadlines.passed(self._snapshot.now, state.name, Reason.DRIVER_RESTARTING)
+                late = self._deadlines.passed(self._snapshot.monotonic, state.name, Reason.DRIVER_RESTARTING)
                 return Decision(restarts.awaiting_replacement(change.outdated_operator_drivers, late=late), [])
             case Stage.STARTING_TO_SERVE:
                 assert state.desired is not None  # or it would be leaving
@@ -155,22 +183,20 @@ class Transition:
 
     def _awaiting(self, reason: Reason, leaving: list[str]) -> NodeStatus:
         message = f"waiting for {listing(leaving)} to go" if leaving else ""
-        if self._deadlines.passed(self._snapshot.now, self.state.name, reason):
-            return NodeStatus("failed", reason, f"{message}; see what keeps it")
+        if self._deadlines.passed(self._snapshot.monotonic, self.state.name, reason):
+            fix = "look for a finalizer or a process that has a GPU open, and check the node's kubelet"
+            return NodeStatus("failed", reason, f"{message}; {fix}")
         return NodeStatus("progressing", reason, message)
 
     def _replacing_agent(self) -> NodeStatus:
         pods = _names(self._change.old_agents)
-        if not self._deadlines.passed(self._snapshot.now, self.state.name, "replacing", *pods):
+        if not self._deadlines.passed(self._snapshot.monotonic, self.state.name, "replacing", *pods):
             return NodeStatus("progressing", Reason.AGENT_UPDATING)
         message = f"pod {listing(pods)} does not stop; check the node's kubelet"
         return NodeStatus("failed", Reason.AGENT_OUTDATED, message)
 
     def _take_turn(self, gpu_node: GpuNodeView) -> list[Write]:
         return [] if self.state.changing else [self._respecify(gpu_node, gpu_node.intent)]
-
-    def _leave(self, gpu_node: GpuNodeView) -> list[Write]:
-        return [delete(gpu_node, unchanged=True), *labels_and_taints.remove(self.state.node, self._snapshot)]
 
     def _respecify(
         self, gpu_node: GpuNodeView, intent: Intent, pool: Object | None = None, changing: bool = True

@@ -170,7 +170,7 @@ def controller_access(installation: Installation) -> dict[str, Object]:
         cluster_rules.append(rule("kubevirt.io", ["kubevirts"], f"{_READ} patch"))
     local_rules = [
         rule("", ["pods"], f"{_READ} delete"),
-        rule("apps", ["daemonsets"], f"{_READ} patch"),
+        rule("apps", ["daemonsets"], f"{_READ} patch delete"),  # to orphan the pods of one that was deleted by hand
         rule("", ["configmaps"], f"{_READ} patch", [names.INSTALLATION]),
         rule("", ["events"], "create"),
         rule("coordination.k8s.io", ["leases"], "create"),

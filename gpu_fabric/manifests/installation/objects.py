@@ -1,7 +1,7 @@
 """The objects that a cluster has once."""
 
 from gpu_fabric.manifests.common import Object, kube_object
-from gpu_fabric.manifests.installation import access, crds, quota, workloads
+from gpu_fabric.manifests.installation import access, crds, guards, quota, workloads
 from gpu_fabric.manifests.monitoring import objects as monitoring
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
@@ -32,6 +32,7 @@ def foundation_objects(installation: Installation, owner: str = "") -> dict[str,
         "namespace": namespace,
         "priority-quota": quota.priority_quota(installation.namespace),
         **access.single_installation(installation, owner),
+        **guards.deletion_guards(installation.namespace),
         **access.controller_access(installation),
         **access.agent_access(installation),
         # The controller's finalizers on it keep the whole installation in place until the last pool has gone.

@@ -27,7 +27,7 @@ def _container(
         "ports": [{"name": "http", "containerPort": names.HTTP_PORT}],
         "resources": {"requests": {"cpu": "10m", "memory": memory}},
         "startupProbe": probe("/readyz", 2, 300),
-        "readinessProbe": probe("/readyz", 20, 3),
+        "readinessProbe": probe("/readyz", 5, 2),  # an agent fails it within 45 s, and a node's status follows
         "livenessProbe": probe("/healthz", 60, 3),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -49,7 +49,9 @@ def agent_daemon_set(installation: Installation) -> Object:
         "volumes": [{"name": "host", "hostPath": {"path": "/", "type": "Directory"}}],
     }
     # The controller replaces the pods, paced. A rolling update would stall on the first dead node.
-    return daemon_set(names.AGENT, "agent", installation, {names.AGENT_LABEL: "true"}, pod, {"type": "OnDelete"})
+    agent = daemon_set(names.AGENT, "agent", installation, {names.AGENT_LABEL: "true"}, pod, {"type": "OnDelete"})
+    agent["spec"]["template"]["metadata"]["annotations"][names.KNOWS_CORDONS_ANNOTATION] = "true"
+    return agent
 
 
 def controller_deployment(installation: Installation) -> Object:
