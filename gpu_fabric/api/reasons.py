@@ -194,6 +194,12 @@ class Reason(StrEnum):
         "A Node's annotation for a cordoned or retired GPU names no PCI address, or is one too many",
         "Remove it, and use `gpu-fabric cordon`",
     )
+    CORDON_PENDING = (
+        "CordonPending",
+        "warning",
+        "The node's agent is from a release without cordons",
+        "Let the upgrade reach the node; a paused pool keeps its old agents",
+    )
     GPU_MISSING = (
         "GpuMissing",
         "warning",
