@@ -268,7 +268,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
     [
         ("bottlerocket", "#cloud-config\nruncmd: []", "not valid TOML"),
         ("bottlerocket", "a = " + "[" * 5000, "nested too deep"),
-        ("bottlerocket", "a." * 50_000 + "a = 1", "more than 64 parts"),
+        ("bottlerocket", "a." * 50_000 + "a = 1", "more than 32 parts"),
         ("bottlerocket", "settings = 1", "write a mapping"),
         ("bottlerocket", {"settings": {"motd": "x" * 17_000}}, "at most 16384"),
         ("al2023", "#!/bin/sh\n" + "#" * 16_000, "at most 16384"),
