@@ -13,6 +13,7 @@ _MODULE_BY_COMMAND = {
     "agent": "daemons",
     "bind": "binding",
     "controller": "daemons",
+    "cordon": "cordons",
     "demo": "lab",
     "doctor": "inspection",
     "explain": "insight",
@@ -22,8 +23,10 @@ _MODULE_BY_COMMAND = {
     "node-image": "node_image",
     "render": "render",
     "restore": "binding",
+    "retire": "cordons",
     "status": "insight",
     "unbind": "binding",
+    "uncordon": "cordons",
 }
 
 

@@ -1,27 +1,24 @@
 """`gpu-fabric status` and `gpu-fabric explain`."""
 
 import contextlib
-import difflib
 import json
 import logging
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 
+from gpu_fabric.cli.cluster_access import checked_name, connected, context_option, kubeconfig_option, not_found, whole
 from gpu_fabric.cli.host_options import json_option
 from gpu_fabric.controller.evaluation import evaluate
 from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.explanation import Explanation, explain_node, explain_pool
 from gpu_fabric.insight.overview import Overview, overview
-from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
-from gpu_fabric.insight.reading import NotInstalledError, Reader
+from gpu_fabric.insight.presenting import as_data, explanation_text, status_text
+from gpu_fabric.insight.reading import Reader
 from gpu_fabric.insight.workloads import explain_workload
-from gpu_fabric.kube.api import Api, ApiError
-from gpu_fabric.spec.base.values import DNS_NAME_PATTERN
-from gpu_fabric.text import listing
+from gpu_fabric.kube.api import ApiError
 
 __all__ = ["explain", "status"]
 
@@ -32,15 +29,7 @@ _SPELLINGS = {
     "pod": ("pod", "po"),
 }
 _KIND_BY_SPELLING = {each + end: kind for kind, words in _SPELLINGS.items() for each in words for end in ("", "s")}
-_LONGEST_NAME = 253
 _LOST = "The API server does not answer, or refuses. Trying again."
-
-_kubeconfig = click.option(
-    "--kubeconfig",
-    type=click.Path(dir_okay=False, exists=True, path_type=Path),
-    help="The kubeconfig file. The default is $KUBECONFIG, or ~/.kube/config.",
-)
-_context = click.option("--context", default="", metavar="NAME", help="Its context. The default is the current one.")
 
 
 @click.command()
@@ -48,24 +37,24 @@ _context = click.option("--context", default="", metavar="NAME", help="Its conte
 @click.option("--devices", is_flag=True, help="Also list every PCI function, partition and resource.")
 @click.option("--watch", "-w", is_flag=True, help="Show each change until Ctrl-C. With --json, one object a line.")
 @json_option
-@_kubeconfig
-@_context
+@kubeconfig_option
+@context_option
 def status(pool: str | None, devices: bool, watch: bool, as_json: bool, kubeconfig: Path | None, context: str) -> None:
-    """Show the pools, their nodes, and who holds which GPUs and partitions."""
-    only = None if pool is None else _checked_name(pool, "--pool")
+    """Show the pools, their nodes, who holds which GPUs and partitions, and which GPUs are out of service."""
+    only = None if pool is None else checked_name(pool, "--pool")
 
     def seen_in(cluster: Cluster) -> Overview:
         seen = overview(cluster, evaluate(cluster.snapshot))
         # A watch may be started before its pool exists, and goes on after it.
         if only and not watch and only not in cluster.snapshot.pools:
-            raise _not_found("pool", only, cluster.snapshot.pools)
+            raise not_found("pool", only, whole(cluster).snapshot.pools)
         return seen.of_pool(only) if only else seen
 
     def frame(cluster: Cluster) -> str:
         seen = seen_in(cluster)
         return json.dumps(as_data(seen), indent=None if watch else 2) if as_json else status_text(seen, devices=devices)
 
-    with _connected(kubeconfig, context) as api:
+    with connected(kubeconfig, context) as api:
         reader = Reader(api)
         if watch:
             _follow(reader.watch(), frame, as_json)
@@ -77,8 +66,8 @@ def status(pool: str | None, devices: bool, watch: bool, as_json: bool, kubeconf
 @click.argument("subject", nargs=-1, required=True, metavar="[node|pool|vm|pod] NAME")
 @click.option("--namespace", "-n", metavar="NAME", help="The VM's or pod's namespace. The default is the context's.")
 @json_option
-@_kubeconfig
-@_context
+@kubeconfig_option
+@context_option
 def explain(
     subject: tuple[str, ...], namespace: str | None, as_json: bool, kubeconfig: Path | None, context: str
 ) -> None:
@@ -88,10 +77,10 @@ def explain(
     A VM or pod can be written NAMESPACE/NAME.
     """
     kinds, written_namespace, name = _subject(subject, namespaced=namespace is not None)
-    namespace = None if namespace is None else _checked_name(namespace, "--namespace")
+    namespace = None if namespace is None else checked_name(namespace, "--namespace")
     if written_namespace and namespace not in (None, written_namespace):
         raise click.UsageError(f"the namespace is given as both {written_namespace} and {namespace}; keep one")
-    with _connected(kubeconfig, context) as api:
+    with connected(kubeconfig, context) as api:
         namespace = written_namespace or namespace or api.namespace
         kind, found = _explanation(Reader(api), kinds, namespace, name)
     within = namespace if kind in ("vm", "pod") else None
@@ -102,17 +91,17 @@ def explain(
 
 
 def _explanation(reader: Reader, kinds: list[str], namespace: str, name: str) -> tuple[str, Explanation]:
-    cluster = reader.read()
+    cluster = whole(reader.read())
     snapshot, evaluation = cluster.snapshot, evaluate(cluster.snapshot)
     if "node" in kinds and name in snapshot.nodes:
-        return "node", explain_node(snapshot.nodes[name], evaluation)
+        return "node", explain_node(snapshot.nodes[name], cluster, evaluation)
     if "pool" in kinds and name in snapshot.pools:
-        return "pool", explain_pool(evaluation.pools[name], evaluation)
+        return "pool", explain_pool(evaluation.pools[name], cluster, evaluation)
     for kind, find in (("vm", reader.virtual_machine), ("pod", reader.pod)):
         if kind in kinds and (workload := find(name, namespace)):
             return kind, explain_workload(workload, cluster, evaluation)
     known = [*(snapshot.nodes if "node" in kinds else ()), *(snapshot.pools if "pool" in kinds else ())]
-    raise _not_found(" or ".join(kinds), name, known, namespace if {"vm", "pod"} & set(kinds) else "")
+    raise not_found(" or ".join(kinds), name, known, namespace if {"vm", "pod"} & set(kinds) else "")
 
 
 def _subject(words: tuple[str, ...], *, namespaced: bool = False) -> tuple[list[str], str | None, str]:
@@ -122,45 +111,9 @@ def _subject(words: tuple[str, ...], *, namespaced: bool = False) -> tuple[list[
     rest = parts[1:] if kind else parts
     if len(words) > 2 or len(rest) > (1 if kind in ("node", "pool") else 2) or (len(words) == 2 and not kind):
         raise click.UsageError("write `node NAME`, `pool NAME`, `vm [NAMESPACE/]NAME` or `pod [NAMESPACE/]NAME`")
-    *namespace, name = (_checked_name(part, "NAME") for part in rest)
+    *namespace, name = (checked_name(part, "NAME") for part in rest)
     kinds = [kind] if kind else ["vm", "pod"] if namespace or namespaced else list(_SPELLINGS)
     return kinds, next(iter(namespace), None), name
-
-
-def _checked_name(text: str, hint: str) -> str:
-    name = text.strip().lower()
-    if len(name) > _LONGEST_NAME or not re.fullmatch(DNS_NAME_PATTERN, name):
-        fix = f"is not a Kubernetes name; those have up to {_LONGEST_NAME} letters, digits, dots and inner hyphens"
-        raise click.BadParameter(f"'{inert(text[:80])}' {fix}", param_hint=hint)
-    return name
-
-
-def _not_found(kind: str, name: str, known: Iterable[str], namespace: str = "") -> click.ClickException:
-    known = sorted(known)
-    if close := difflib.get_close_matches(name, known, n=1):
-        fix = f"did you mean {close[0]}?"
-    elif namespace:
-        fix = f"namespace {namespace} was searched, so give another with -n"
-    else:
-        fix = f"there are {listing(known)}" if known else "there are none"
-    return click.ClickException(inert(f"there is no {kind} named {name}; {fix}"))
-
-
-@contextlib.contextmanager
-def _connected(kubeconfig: Path | None, context: str) -> Iterator[Api]:
-    try:
-        api = Api(kubeconfig, context=context)
-    except ApiError as error:
-        raise click.ClickException(inert(f"{error}, or check --kubeconfig and --context")) from None
-    try:
-        yield api
-    except NotInstalledError:
-        fix = "run `pulumi up` on a stack with a GpuPassthroughCluster, or check --context"
-        raise click.ClickException(f"gpu-fabric is not installed in this cluster; {fix}") from None
-    except ApiError as error:
-        fixes = {401: "log in to the cluster again", 403: "ask for the read-only role in docs/operations.md"}
-        fix = fixes.get(error.code, "check that the cluster is up, and --kubeconfig and --context")
-        raise click.ClickException(inert(f"{error}; {fix}")) from None
 
 
 def _follow(clusters: Iterator[Cluster | None], frame: Callable[[Cluster], str], as_json: bool) -> None:

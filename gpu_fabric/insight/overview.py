@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from gpu_fabric.api import cordons
+from gpu_fabric.api.gpu_node import GpuState
 from gpu_fabric.api.gpu_pool import NodeCounts, PoolPhase
 from gpu_fabric.api.status import State
 from gpu_fabric.api.views.dra import ClaimView, SliceView
@@ -11,9 +13,13 @@ from gpu_fabric.api.views.gpu_node import DeviceView
 from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation, PoolEvaluation
 from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import Cluster
-from gpu_fabric.spec import resources
+from gpu_fabric.pci import is_vfio
+from gpu_fabric.spec import names, resources
 
 FORMAT_VERSION = 1
+
+OUT_OF_SERVICE: tuple[GpuState, ...] = ("faulty", "cordoned")
+STATEFUL_KINDS = ("gpu", "nvswitch")  # a card's other functions go with its GPU
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,10 @@ class Partition:
 
 @dataclass(frozen=True)
 class NodeOverview:
-    """One node. The fields after `stale` are its agent's report, which is stale if about an earlier spec or boot."""
+    """One node. From `devices` to `warnings` it is the agent's report, which is `stale` unless it describes now.
+
+    `cordons` and `retired` are an administrator's words by address, whether or not the agent has heard of them.
+    """
 
     name: str
     pools: list[str]
@@ -39,6 +48,8 @@ class NodeOverview:
     offered: dict[str, int]
     workloads: list[str]
     warnings: list[str]
+    cordons: dict[str, str]
+    retired: dict[str, str]
 
     @property
     def gpus(self) -> list[DeviceView]:
@@ -46,7 +57,14 @@ class NodeOverview:
 
     @property
     def free_gpus(self) -> set[str]:
-        return {gpu.address for gpu in self.gpus if not gpu.holder}
+        return {gpu.address for gpu in self.gpus if gpu.state == "free"}
+
+    @property
+    def out_of_service(self) -> list[DeviceView]:
+        return [device for device in self.devices if device.state in OUT_OF_SERVICE]
+
+    def held_by(self, pod: str) -> list[DeviceView]:
+        return [device for device in self.devices if pod in (device.holder or "").split(", ")]
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,8 @@ class PoolOverview:
     nodes: NodeCounts
     gpus: int
     gpus_held: int
+    gpus_faulty: int
+    gpus_cordoned: int
     errors: list[str]
     warnings: list[str]
 
@@ -67,6 +87,7 @@ class PoolOverview:
 @dataclass(frozen=True)
 class Overview:
     controller_runs: bool
+    missing_crds: list[str]  # by kind
     pools: list[PoolOverview]
     nodes: list[NodeOverview]
 
@@ -79,7 +100,12 @@ def overview(cluster: Cluster, evaluation: Evaluation) -> Overview:
     claimed = _holders_by_dra(cluster.claims.values(), cluster.snapshot.slices.values())
     nodes = [_node(node, claimed.get(name, {})) for name, node in evaluation.nodes.items()]
     pools = [_pool(evaluation.pools[name], nodes) for name in sorted(evaluation.pools)]
-    return Overview(evaluation.controller_runs, pools, nodes)
+    return Overview(evaluation.controller_runs, list(cluster.snapshot.missing_kinds), pools, nodes)
+
+
+def node_overview(cluster: Cluster, node: NodeEvaluation) -> NodeOverview:
+    claimed = _holders_by_dra(cluster.claims.values(), cluster.snapshot.slices_of(node.name))
+    return _node(node, claimed.get(node.name, {}))
 
 
 def _pool(pool: PoolEvaluation, nodes: list[NodeOverview]) -> PoolOverview:
@@ -95,13 +121,15 @@ def _pool(pool: PoolEvaluation, nodes: list[NodeOverview]) -> PoolOverview:
         nodes=pool.counts,
         gpus=len(gpus),
         gpus_held=sum(bool(gpu.holder) for gpu in gpus),
+        gpus_faulty=sum(gpu.state == "faulty" for gpu in gpus),
+        gpus_cordoned=sum(gpu.state == "cordoned" for gpu in gpus),
         errors=list(pool.errors),
         warnings=list(pool.warnings),
     )
 
 
 def _node(node: NodeEvaluation, claimed: Mapping[str, str]) -> NodeOverview:
-    devices = [replace(each, holder=each.holder or claimed.get(each.address)) for each in node.report.devices]
+    devices = [_device(each, each.holder or claimed.get(each.address), node) for each in node.report.devices]
     holders = {device.address: device.holder for device in devices if device.holder}
     partitions = []
     for each in node.report.partitions:
@@ -119,12 +147,26 @@ def _node(node: NodeEvaluation, claimed: Mapping[str, str]) -> NodeOverview:
         offered=_offered(node),
         workloads=sorted({*node.report.workloads, *holders.values()}),
         warnings=list(node.report.warnings),
+        cordons=cordons.read(names.CORDON_ANNOTATION_PREFIX, node.view.annotations).reasons,
+        retired=cordons.read(names.RETIRED_ANNOTATION_PREFIX, node.view.annotations).reasons,
     )
+
+
+def _device(device: DeviceView, holder: str | None, node: NodeEvaluation) -> DeviceView:
+    """A device with its holder and state. No agent knows of claims, and one of the first release gives no state."""
+    if device.state in OUT_OF_SERVICE or not device.selected or device.kind not in STATEFUL_KINDS:
+        return replace(device, holder=holder)
+    if holder:
+        return replace(device, holder=holder, state="held", since=device.since if device.state == "held" else None)
+    unbound = node.current and node.current.plan.primary.binder == "agent" and not is_vfio(device.driver)
+    return device if device.state or unbound else replace(device, state="free")
 
 
 def _offered(node: NodeEvaluation) -> dict[str, int]:
     """What our device plugin offers. The shared counter has no plugin, so it stands only in the Node."""
     offered = dict(node.report.offered)
+    if node.stale:  # then only a living kubelet knows what is left of it
+        offered = {name: scheduling.allocatable(node.view, name) for name in offered} if node.view.ready else {}
     counter = node.current.plan.primary.resources.counter if node.current else None
     if offered and counter and (quantity := node.view.allocatable.get(counter)):
         offered[counter] = scheduling.count(quantity)

@@ -12,7 +12,6 @@ from gpu_fabric.api.views.node import Taint
 from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation
 from gpu_fabric.controller.resolved import ResolvedPool
-from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.demand import Demand, on_offer, why_no_pool
@@ -22,9 +21,11 @@ from gpu_fabric.insight.explanation import (
     Explanation,
     explain_node,
     explain_pool,
+    is_offering,
     labels_text,
+    states_text,
 )
-from gpu_fabric.insight.overview import NodeOverview, overview
+from gpu_fabric.insight.overview import OUT_OF_SERVICE, NodeOverview, overview
 from gpu_fabric.spec import names
 from gpu_fabric.text import listing
 
@@ -39,6 +40,7 @@ class _Nearness(IntEnum):
     TOO_SMALL = auto()
     FULL = auto()
     FRAGMENTED = auto()
+    OUT_OF_SERVICE = auto()
     TAINTED = auto()
     NOT_SERVING = auto()
     FITS = auto()
@@ -84,14 +86,14 @@ def why_unplaced(
         return Explanation("waiting", Reason.UNSCHEDULABLE, message)
     if not candidates:
         if offering:
-            cause = explain_pool(offering[0], evaluation)
+            cause = explain_pool(offering[0], cluster, evaluation)
             return replace(cause, state="waiting") if cause.state == "ready" else cause
         # A pool that cannot be read may be the one that is meant.
         unread = (pool for pool in evaluation.pools.values() if not pool.resolved)
         meant = next((pool for pool in unread if any(pool.name in name for name in demand.names)), None)
-        return explain_pool(meant, evaluation) if meant else why_no_pool(demand, cluster, evaluation)
+        return explain_pool(meant, cluster, evaluation) if meant else why_no_pool(demand, cluster, evaluation)
     views = {view.name: view for view in overview(cluster, evaluation).nodes}
-    trial = _Trial(pod, demand, evaluation, cluster.snapshot, placed)
+    trial = _Trial(pod, demand, evaluation, cluster, placed)
     tried = [(*trial.on(node, views[node.name]), node.name) for node in candidates]
     _, nearest, name = max(tried, key=lambda each: (each[0], len(views[each[2]].free_gpus)))
     others = Counter(explanation.reason for _, explanation, other in tried if other != name)
@@ -106,7 +108,7 @@ class _Trial:
     pod: TenantPodView
     demand: Demand
     evaluation: Evaluation
-    snapshot: Snapshot
+    cluster: Cluster
     placed: Callable[[], Iterable[TenantPodView]]
 
     def on(self, node: NodeEvaluation, view: NodeOverview) -> tuple[_Nearness, Explanation]:
@@ -137,9 +139,10 @@ class _Trial:
             return shortage
         ours = unlabelled or any(taint.key in (names.STARTUP_TAINT, names.DRAINING_TAINT) for taint in taints)
         if shortage or ours or not node.view.ready:
-            cause = explain_node(node.view, self.evaluation)
+            cause = explain_node(node.view, self.cluster, self.evaluation)
             if cause.state != "ready":
-                return _Nearness.NOT_SERVING, cause.after(f"node {node.name} takes no new work")
+                closed = "offers only some of its devices" if is_offering(node) and not ours else "takes no new work"
+                return _Nearness.NOT_SERVING, cause.after(f"node {node.name} {closed}")
         if ours:
             return _Nearness.NOT_SERVING, self._unopened(node.name)
         if shortage:
@@ -174,21 +177,33 @@ class _Trial:
         needed = max(demand.gpus, len(view.gpus)) if demand.whole_node else demand.gpus
         # Stopping a pod helps only where the node would then have enough.
         freeable = all(allocatable(name) >= demand.resources[name] for name in short)
-        crowded = (view.gpus and len(free) < needed) or (short and freeable and not demand.partition)
-        if holders and crowded:
+        fitting = [set(each.addresses) for each in view.partitions if len(each.addresses) == demand.gpus]
+
+        def fits(gpus: set[str]) -> bool:
+            return len(gpus) >= needed and not (demand.partition and fitting and not any(map(gpus.issuperset, fitting)))
+
+        offers = is_offering(node)
+        in_slices = sum(len(each.devices) for each in self.cluster.snapshot.slices_of(node.name))
+        serving = offers or view.state == "ready" or (in_slices and not node.stale and view.state != "failed")
+        idle = {gpu.address for gpu in view.gpus if not gpu.holder}
+        in_service = {gpu.address for gpu in view.gpus if gpu.state not in OUT_OF_SERVICE}
+        # Either their return would be enough, or stopping every pod would not.
+        if len(in_service) < len(view.gpus) and not fits(idle & in_service) and (fits(idle) or not fits(in_service)):
+            if serving or view.reason == Reason.NO_GPU_IN_SERVICE:
+                return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "" if fits(idle) else holders)
+        elif holders and (
+            (view.gpus and len(idle & in_service) < needed) or (short and freeable and not demand.partition)
+        ):
             message = f"node {node.name} has too little left for {demand}, beside {holders}; stop one, or add a node"
             return _Nearness.FULL, Explanation("waiting", Reason.GPUS_TAKEN, message)
-        fitting = [each for each in view.partitions if len(each.addresses) == demand.gpus]
-        no_partition = demand.partition and fitting and not any(free >= set(each.addresses) for each in fitting)
-        offers = any(node.report.offered.values())
-        in_slices = sum(len(each.devices) for each in self.snapshot.slices_of(node.name))
-        serving = node.view.ready and view.state != "failed" and (offers or in_slices)
-        if holders and serving and (no_partition or (demand.partition and short and offers)):
+        if holders and serving and demand.partition and (not fits(free) or (short and offers)):
             message = (
                 f"node {node.name} has {len(free)} free GPUs, but no partition of {demand.gpus} is on offer beside "
                 f"{holders}; stop one, ask for another size, or add a node"
             )
             return _Nearness.FRAGMENTED, Explanation("waiting", Reason.NO_FREE_PARTITION, message)
+        if short and serving and view.out_of_service:  # such as an NVSwitch, or a GPU that a fixed layout needs
+            return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "")
         if short or not in_slices or min(in_slices, len(free)) < demand.gpus:
             has = ", ".join(f"{name}: {allocatable(name)}" for name in short) or "no ResourceSlice with enough devices"
             message = f"node {node.name} has {has}; ask for less, or read its publisher's log"
@@ -204,6 +219,17 @@ class _Trial:
             if pod.node and not self.demand.resources.keys().isdisjoint(requests):
                 users[pod.node][pod.qualified_name] = requests
         return users
+
+
+def _out_of_service(node: NodeOverview, demand: Demand, holders: str) -> Explanation:
+    """`holders` are the pods that stand in the way as well."""
+    states = {device.state for device in node.out_of_service}
+    fix = " or ".join(verb for state, verb in (("faulty", "mend"), ("cordoned", "uncordon")) if state in states)
+    message = (
+        f"node {node.name} has too little in service for {demand}, as {states_text(node.out_of_service)}; "
+        f"{fix} what it needs{f' and stop one of {holders}' if holders else ''}, ask for less, or add a node"
+    )
+    return Explanation("waiting", Reason.GPUS_OUT_OF_SERVICE, message, devices=node.out_of_service)
 
 
 def _is_kubevirts(label: str) -> bool:

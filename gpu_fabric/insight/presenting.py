@@ -8,13 +8,14 @@ from typing import Any
 import click
 from pydantic.alias_generators import to_camel
 
-from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation
-from gpu_fabric.insight.overview import FORMAT_VERSION, NodeOverview, Overview, PoolOverview
+from gpu_fabric.api.views.gpu_node import DeviceView
+from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation, crds_missing
+from gpu_fabric.insight.overview import FORMAT_VERSION, OUT_OF_SERVICE, NodeOverview, Overview, PoolOverview
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.text import listing
 
 _WIDEST_PADDED_CELL = 64
-_COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red"}
+_COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red", "free": "green", "held": "cyan", "faulty": "red"}
 _COLOURED_COLUMNS = ("PHASE", "STATE")
 _STEP_RESULTS = {"True": "done", "False": "failed"}
 
@@ -33,11 +34,14 @@ def _json_object(fields: Iterable[tuple[str, object]]) -> dict[str, object]:
 
 
 def status_text(seen: Overview, *, devices: bool = False) -> str:
+    causes = [] if seen.controller_runs else [CONTROLLER_DOWN]
+    causes += [crds_missing(seen.missing_crds)] if seen.missing_crds else []
     blocks = [
-        [] if seen.controller_runs else [_note("error", f"{CONTROLLER_DOWN.reason}: {CONTROLLER_DOWN.message}")],
-        _table("POOL PHASE NODES GPUS HELD WORKLOAD MODE PUBLISHER", map(_pool_row, seen.pools)) or ["No pools."],
-        _table("NODE POOL STATE REASON GPUS HELD DRIVER", map(_node_row, seen.nodes)),
+        [_note("error", f"{each.reason}: {each.message}") for each in causes],
+        _table("POOL PHASE NODES GPUS HELD OUT WORKLOAD MODE PUBLISHER", map(_pool_row, seen.pools)) or ["No pools."],
+        _table("NODE POOL STATE REASON GPUS HELD OUT DRIVER", map(_node_row, seen.nodes)),
         _table("NODE HOLDER PARTITION GPUS DEVICES", (row for node in seen.nodes for row in _holder_rows(node))),
+        _table("NODE ADDRESS STATE REASON SINCE HOLDER NOTE", (row for node in seen.nodes for row in _out_rows(node))),
         *(_details(seen.nodes) if devices else ()),
         [note for pool in seen.pools for note in _notes(pool)],
     ]
@@ -50,22 +54,46 @@ def explanation_text(subject: str, found: Explanation) -> str:
     steps = _table(
         "STEP RESULT REASON", ((s.type, _STEP_RESULTS.get(s.status, "waiting"), s.reason) for s in found.steps)
     )
-    for block in (steps, [_note("note", warning) for warning in found.warnings]):
+    devices = _table(
+        "ADDRESS STATE REASON SINCE HOLDER UUID SERIAL",
+        ((d.address, d.state, d.reason, d.since, d.holder, d.uuid, d.serial) for d in found.devices),
+    )
+    said = " ".join((found.message, *found.warnings))
+    unsaid = [f"{d.address}: {d.message}" for d in found.devices if d.message and d.message not in said]
+    for block in (steps, devices, [_note("note", text) for text in (*unsaid, *found.warnings)]):
         lines += ["", *(f"  {line}" for line in block)] if block else []
     return "\n".join(lines)
 
 
 def _pool_row(pool: PoolOverview) -> Sequence[object]:
-    ready = f"{pool.nodes.ready}/{pool.nodes.total}"
-    return pool.name, pool.phase, ready, pool.gpus, pool.gpus_held, pool.workload, pool.fabric_mode, pool.publisher
+    counts = f"{pool.nodes.ready}/{pool.nodes.total}", pool.gpus, pool.gpus_held, pool.gpus_faulty + pool.gpus_cordoned
+    return pool.name, pool.phase, *counts, pool.workload, pool.fabric_mode, pool.publisher
 
 
 def _node_row(node: NodeOverview) -> Sequence[object]:
     drivers = Counter(gpu.driver or "none" for gpu in node.gpus)
     named = ", ".join(f"{count} {name}" if len(drivers) > 1 else name for name, count in sorted(drivers.items()))
     held = sum(bool(gpu.holder) for gpu in node.gpus)
-    driver = f"{named} (stale)" if named and node.stale else named
-    return node.name, " -> ".join(node.pools), node.state, node.reason, len(node.gpus), held, driver
+    out = sum(gpu.state in OUT_OF_SERVICE for gpu in node.gpus)
+    return node.name, " -> ".join(node.pools), node.state, node.reason, len(node.gpus), held, out, _marked(named, node)
+
+
+def _marked(reported: str | None, node: NodeOverview) -> str | None:
+    return f"{reported} (stale)" if reported and node.stale else reported
+
+
+def _out_rows(node: NodeOverview) -> Iterator[Sequence[object]]:
+    """The devices that are out of service, and those that an administrator has marked, whatever the agent says."""
+    devices = {device.address: device for device in node.devices}
+    for address in sorted({*(device.address for device in node.out_of_service), *node.cordons, *node.retired}):
+        notes = "; ".join(
+            f"{word}: {marks[address]}" if marks[address] else word
+            for word, marks in (("cordon", node.cordons), ("retired", node.retired))
+            if address in marks
+        )
+        d = devices.get(address)
+        reported = (_marked(d.state, node), d.reason, d.since, d.holder) if d else (None,) * 4
+        yield node.name, address, *reported, notes
 
 
 def _holder_rows(node: NodeOverview) -> Iterator[Sequence[object]]:
@@ -83,12 +111,8 @@ def _holder_rows(node: NodeOverview) -> Iterator[Sequence[object]]:
 
 def _details(nodes: list[NodeOverview]) -> Iterator[list[str]]:
     yield _table(
-        "NODE ADDRESS ID KIND DRIVER GROUP NUMA SELECTED HOLDER",
-        (
-            (node.name, d.address, d.id, d.kind, d.driver, d.iommu_group, d.numa_node, d.selected, d.holder)
-            for node in nodes
-            for d in node.devices
-        ),
+        "NODE ADDRESS ID KIND DRIVER GROUP NUMA SELECTED HOLDER STATE UUID SERIAL",
+        (_device_row(node, device) for node in nodes for device in node.devices),
     )
     yield _table(
         "NODE PARTITION GPUS ACTIVE HOLDER ADDRESSES",
@@ -99,6 +123,11 @@ def _details(nodes: list[NodeOverview]) -> Iterator[list[str]]:
         ),
     )
     yield _table("NODE RESOURCE OFFERED", ((node.name, *each) for node in nodes for each in node.offered.items()))
+
+
+def _device_row(node: NodeOverview, d: DeviceView) -> Sequence[object]:
+    place = node.name, d.address, d.id, d.kind, d.driver, d.iommu_group, d.numa_node
+    return *place, d.selected, d.holder, _marked(d.state, node), d.uuid, d.serial
 
 
 def _notes(pool: PoolOverview) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """Reading the cluster, once or by watches."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from gpu_fabric.api.views.base import View
@@ -26,6 +27,12 @@ _OWN_SOURCES = {
     "claims": Source(kinds.RESOURCE_CLAIM, ClaimView.of, optional=True),
     "device_classes": Source(kinds.DEVICE_CLASS, View.of, optional=True),
 }
+_NODE_FIELDS = {
+    kinds.NODE: "metadata.name",
+    kinds.GPU_NODE: "metadata.name",
+    kinds.POD: "spec.nodeName",
+    kinds.RESOURCE_SLICE: "spec.nodeName",
+}
 
 
 class NotInstalledError(Exception):
@@ -44,9 +51,13 @@ class Reader:
             raise NotInstalledError
         self._sources = snapshot_sources(namespace.name) | _OWN_SOURCES
 
-    def read(self) -> Cluster:
-        with ThreadPoolExecutor(len(self._sources)) as threads:
-            return self._cluster(dict(zip(self._sources, threads.map(self._list, self._sources.values()), strict=True)))
+    def read(self, node: str | None = None) -> Cluster:
+        """The cluster now. With `node` it has no other node, and no pod of another: not even the controller's."""
+        sources = [_on_node(each, node) if node else each for each in self._sources.values()]
+        with ThreadPoolExecutor(len(sources)) as threads:
+            views = dict(zip(self._sources, threads.map(self._list, sources), strict=True))
+        missing = [key for key, each in views.items() if each is None]
+        return self._cluster({key: each or {} for key, each in views.items()}, missing)
 
     def watch(self) -> Iterator[Cluster | None]:
         """The cluster now and after each change, and None when the API server is lost. Raises a lasting refusal."""
@@ -66,7 +77,8 @@ class Reader:
                     last_seen, refused_since = clock.monotonic(), None
                     if changed.is_set():
                         changed.clear()
-                        yield self._cluster({key: each.objects() for key, each in informers.items()})
+                        missing = (key for key, each in informers.items() if each.absent)
+                        yield self._cluster({key: each.objects() for key, each in informers.items()}, missing)
                 elif last_seen is not None and clock.monotonic() - last_seen > _LOST_SECONDS:
                     last_seen = None
                     yield None
@@ -119,14 +131,25 @@ class Reader:
         placed = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
         return (pod for _, pod in Source(kinds.POD, TenantPodView.of, selectors=placed).read(self._api))
 
-    def _list(self, source: Source) -> dict[str, Any]:
+    def _list(self, source: Source) -> dict[str, Any] | None:
+        """None if the kind is not served."""
         try:
             return dict(source.read(self._api))
         except ApiError as error:
             if error.code == 404:
-                raise NotInstalledError from None
+                return None
             raise
 
-    def _cluster(self, views: Mapping[str, Any]) -> Cluster:
+    def _cluster(self, views: Mapping[str, Any], missing: Iterable[str]) -> Cluster:
         shared = {key: each for key, each in views.items() if key not in _OWN_SOURCES}
-        return Cluster(snapshot_of(self._api, self._clock.time(), shared), **{key: views[key] for key in _OWN_SOURCES})
+        lacking = tuple(self._sources[key].kind.name for key in missing if not self._sources[key].optional)
+        snapshot = replace(snapshot_of(self._api, self._clock.time(), shared), missing_kinds=lacking)
+        return Cluster(snapshot, **{key: views[key] for key in _OWN_SOURCES})
+
+
+def _on_node(source: Source, node: str) -> Source:
+    if source.kind not in _NODE_FIELDS:
+        return source
+    fields = [value for key, value in source.selectors.items() if key == "fieldSelector"]
+    narrowed = ",".join([*fields, f"{_NODE_FIELDS[source.kind]}={node}"])
+    return source._replace(selectors={**source.selectors, "fieldSelector": narrowed})

@@ -1,6 +1,8 @@
 """The one reason why a pod or a KubeVirt VM is not running."""
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.views.base import View
@@ -9,8 +11,8 @@ from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.controller.evaluation import Evaluation
 from gpu_fabric.insight.cluster import Cluster, Workload
 from gpu_fabric.insight.demand import demand_of
-from gpu_fabric.insight.explanation import Explanation, explain_node
-from gpu_fabric.insight.overview import overview
+from gpu_fabric.insight.explanation import Explanation, explain_node, is_offering, states_text
+from gpu_fabric.insight.overview import OUT_OF_SERVICE, NodeOverview, node_overview
 from gpu_fabric.insight.placement import why_unplaced
 from gpu_fabric.text import listing
 
@@ -113,16 +115,12 @@ def _on_its_node(
         fix = f"see `kubectl -n {pod.namespace} describe pod {pod.name}`"
         message = f"container {stuck.name} is in {stuck.reason} ({stuck.message}); {fix}"
         return Explanation("failed", Reason.CONTAINER_CANNOT_START, message, node)
+    member = evaluation.nodes.get(node)
     if pod.phase == "Running":
-        devices = (
-            device for each in overview(cluster, evaluation).nodes if each.name == node for device in each.devices
-        )
-        held = [device.address for device in devices if pod.qualified_name in (device.holder or "").split(", ")]
-        return Explanation(
-            "ready", Reason.RUNNING, f"it runs on {node}" + (f" with {listing(held, 16)}" if held else ""), node
-        )
-    if (member := evaluation.nodes.get(node)) and member.status.state == "failed":
-        return explain_node(member.view, evaluation).after(f"it is on node {node}, which has failed")
+        running = Explanation("ready", Reason.RUNNING, f"it runs on {node}", node)
+        return _with_its_gpus(running, pod.qualified_name, node_overview(cluster, member)) if member else running
+    if member and member.status.state == "failed" and not is_offering(member):
+        return explain_node(member.view, cluster, evaluation).after(f"it is on node {node}, which has failed")
     if warning := _latest_warning(workload, pod, ignoring="FailedScheduling"):
         return Explanation(
             "waiting", Reason.START_FAILING, f"the kubelet on {node} keeps trying; mend this: {warning}", node
@@ -130,6 +128,28 @@ def _on_its_node(
     return Explanation(
         "progressing", Reason.POD_STARTING, f"the kubelet on {node} is starting it; this ends by itself", node
     )
+
+
+def _with_its_gpus(running: Explanation, pod: str, node: NodeOverview) -> Explanation:
+    """What the node's report adds about a pod that runs: its GPUs, their health and their NVLink."""
+    held = node.held_by(pod)
+    if held:
+        running = replace(running, message=f"{running.message} with {listing((each.address for each in held), 16)}")
+    names_it = re.compile(rf"(?<![-\w/]){re.escape(pod)}(?![-\w]|\.\w)")
+    warnings = list(filter(names_it.search, node.warnings))
+    out = [each for each in held if each.state in OUT_OF_SERVICE]
+    found = replace(running, warnings=warnings, devices=out)
+    if node.stale and held:
+        warnings.append(f"its node's report is not current ({node.reason}), so its GPUs' health is as last seen")
+    if faulty := [each for each in out if each.state == "faulty"]:
+        message = f"{running.message}, but {states_text(faulty)}; it is never evicted, so restart it to get other GPUs"
+        return replace(found, state="failed", reason=faulty[0].reason or Reason.NOT_USABLE, message=message)
+    prefix = f"{Reason.NVLINK_LOST}: "
+    if lost := next((each for each in warnings if each.startswith(prefix)), None):
+        warnings.remove(lost)
+        message = f"{running.message}, but has lost NVLink: {lost.removeprefix(prefix)}"
+        return replace(found, state="failed", reason=Reason.NVLINK_LOST, message=message)
+    return found
 
 
 def _without_pod(workload: Workload, cluster: Cluster) -> Explanation:

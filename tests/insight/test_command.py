@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_fabric.api.views.tenant_pod import TenantPodView
-from gpu_fabric.cli import insight
+from gpu_fabric.cli import cluster_access, insight
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.controller.sources import snapshot_sources
 from gpu_fabric.insight.cluster import Workload
@@ -34,16 +34,19 @@ def test_the_manual_shows_what_the_commands_print():
         "hgx-1": {"train": (four, range(4)), "tune": (four, range(4, 8))},
         "hgx-2": {"serve": (four, range(4))},
     }
-    scene.allocatable = {"gpu-fabric.io/hgx-x4": 8, "gpu-fabric.io/hgx-slots": 8}
-    eight = pod({"gpu-fabric.io/hgx-x8": 8, "gpu-fabric.io/hgx-slots": 8})
+    scene.allocatable = four
+    scene.objects["Node"]["hgx-2"]["metadata"]["annotations"]["cordon.v1.gpu-fabric.io/80-00.0"] = "Xid 94, ticket 7"
+    scene.settle()
     manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
     assert f"$ gpu-fabric status\n{click.unstyle(status_text(scene.overview()))}\n```" in manual
-    assert f"team/big\n{click.unstyle(explanation_text('vm team/big', scene.explain(eight)))}\n```" in manual
+    assert f"team/big\n{click.unstyle(explanation_text('vm team/big', scene.explain(pod(four))))}\n```" in manual
 
 
 def test_nothing_that_a_node_writes_reaches_the_terminal_raw():
     scene = Scene("n1").declare({}).settle()
-    device = dict.fromkeys(("address", "id", "driver", "holder"), HOSTILE) | {"kind": "gpu", "selected": True}
+    keys = ("address", "id", "driver", "holder", "reason", "message", "since", "uuid", "serial")
+    device = dict.fromkeys(keys, HOSTILE) | {"kind": "gpu", "selected": True, "state": "faulty"}
+    scene.objects["Node"]["n1"]["metadata"]["annotations"]["cordon.v1.gpu-fabric.io/0000-10-00.0"] = HOSTILE
     scene.objects["GpuNode"]["n1"]["status"] |= {
         "phase": "Failed",
         "reason": HOSTILE,
@@ -83,12 +86,12 @@ def test_json_keeps_its_keys():
     assert [
         " ".join(each) for each in (seen, pool, node, node["devices"][0], node["partitions"][0], as_data(scene.pool()))
     ] == [
-        "formatVersion controllerRuns pools nodes",
-        "name phase progress workload fabricMode publisher nodes gpus gpusHeld errors warnings",
-        "name pools state reason message stale devices partitions offered workloads warnings",
-        "address id kind driver iommuGroup numaNode selected holder",
+        "formatVersion controllerRuns missingCrds pools nodes",
+        "name phase progress workload fabricMode publisher nodes gpus gpusHeld gpusFaulty gpusCordoned errors warnings",
+        "name pools state reason message stale devices partitions offered workloads warnings cordons retired",
+        "address id kind driver iommuGroup numaNode selected holder state reason message since uuid serial",
         "id addresses active holders",
-        "formatVersion state reason message node steps warnings",
+        "formatVersion state reason message node steps warnings devices",
     ]
     assert node["offered"] == {GPU: 8}
 
@@ -123,7 +126,7 @@ def test_a_subject_can_be_written_as_for_kubectl(words, understood):
     ids=lambda arguments: inert(" ".join(arguments))[:20],
 )
 def test_wrong_usage_is_refused_before_any_request(arguments, monkeypatch):
-    monkeypatch.setattr(insight, "Api", None)
+    monkeypatch.setattr(cluster_access, "Api", None)
     result = CliRunner().invoke(insight.explain, arguments, catch_exceptions=False)
     assert result.exit_code == 2
     assert len(result.stderr) < 500
@@ -139,7 +142,7 @@ def test_a_namespace_means_a_vm_or_pod_even_if_a_pool_or_node_has_that_name(argu
         virtual_machine=lambda name, namespace: None,
         pod=lambda name, namespace: Workload(TenantPodView.of(pod({GPU: 9}))),
     )
-    monkeypatch.setattr(insight, "Api", lambda *_, **__: types.SimpleNamespace(namespace="default"))
+    monkeypatch.setattr(cluster_access, "Api", lambda *_, **__: types.SimpleNamespace(namespace="default"))
     monkeypatch.setattr(insight, "Reader", lambda api: reader)
     assert CliRunner().invoke(insight.explain, arguments, catch_exceptions=False).stdout.startswith(heading)
 
@@ -180,7 +183,7 @@ class Expiring:
 )
 def test_a_watch_ends_on_a_lasting_refusal_and_on_nothing_else(code, probes, ending, monkeypatch):
     monkeypatch.setattr(insight, "Reader", lambda api: Reader(api, SkippingClock()))
-    monkeypatch.setattr(insight, "Api", lambda *_, **__: Expiring(code, probes))
+    monkeypatch.setattr(cluster_access, "Api", lambda *_, **__: Expiring(code, probes))
     result = CliRunner().invoke(insight.status, ["--watch"], catch_exceptions=False)
     assert (result.exit_code, result.stderr.splitlines()[-1]) == ending
 

@@ -35,6 +35,15 @@ def writes(result):
     return f'gpu_fabric_controller_writes_total{{{CONTROLLER},kind="Node",result="{result}"}}'
 
 
+def gpu(state, reason="", address="a"):
+    labels = f'node="n",address="{address}",kind="gpu",state="{state}",reason="{reason}"'
+    return f"gpu_fabric_node_gpu_state{{{AGENT},{labels}}}"
+
+
+def nvlink_lost(holder="team/vm"):
+    return f'gpu_fabric_node_nvlink_lost{{{AGENT},node="n",holder="{holder}"}}'
+
+
 def leader(job=CONTROLLER):
     return f"gpu_fabric_controller_leader{{{job}}}"
 
@@ -50,6 +59,9 @@ CASES = [
     ({node("failed", "NoIommu"): STEADY}, "NodeFailed", 6),
     ({node("progressing", "Draining"): "1x20 stale", node("progressing", "Converging"): "_x20 1x400"}, "NodeStuck", 46),
     ({node("waiting", "WorkloadsRunning"): STEADY}, "NodeWaiting", 361),
+    ({gpu("faulty", "GpuUnreachable"): "_x10 1 stale", gpu("faulty", "GpuMissing"): "_x11 1x9"}, "GpuFaulty", 11),
+    ({gpu("cordoned", "GpuCordoned"): "1x1500", leader(): "1x1500"}, "GpuCordonedLong", 1441),
+    ({nvlink_lost(): "_x10 1x9"}, "NvLinkLost", 11),
 ]
 QUIET = {
     phase("Degraded"): STEADY,
@@ -58,6 +70,10 @@ QUIET = {
     node("ready", "Ready"): STEADY,
     node("progressing", "Queued"): STEADY,
     node("waiting", "Paused"): STEADY,
+    gpu("free"): STEADY,
+    gpu("held", address="b"): STEADY,
+    gpu("cordoned", address="c"): STEADY,
+    nvlink_lost(): "0x500",
     writes("failed"): "0+1x500",
     writes("ok"): "0+1x500",
     f'up{{{AGENT},node="n"}}': STEADY,
@@ -115,6 +131,34 @@ def test_each_alert_fires_on_its_trouble_in_time_and_on_nothing_else(tmp_path):
     (tmp_path / "test.json").write_text(
         json.dumps({"rule_files": ["rules.json"], "tests": [*tests, case(QUIET, {400: []})]})
     )
+    assert "SUCCESS" in promtool(tmp_path, "test", "rules", "test.json")
+
+
+def test_the_panels_count_and_name_the_gpus_that_are_out_of_service_in_the_chosen_pool(tmp_path):
+    def check(title, pool, *samples):
+        expected = [{"labels": labels, "value": value} for labels, value in samples]
+        return {"expr": panel_queries(pool)[title], "eval_time": "1m", "exp_samples": expected}
+
+    info = 'gpu_fabric_node_gpu_info{{{},node="n",address="{}",uuid="{}",serial="{}"}}'.format
+    series = [node("ready", "Ready"), gpu("faulty", "GpuMissing"), gpu("cordoned", "GpuCordoned", "b"), nvlink_lost()]
+    series += [gpu("free", address="c"), info(AGENT, "a", "GPU-1", "7"), info(AGENT, "b", "", "")]
+    checks = [
+        *(
+            check(title, pool, ("{}", count))
+            for title in ("Faulty GPUs", "Cordoned GPUs", "VMs that lost NVLink")
+            for pool, count in (("a", 1), ("other", 0))
+        ),
+        check(
+            "Devices out of service",
+            "a",
+            ('{node="n",address="a",state="faulty",reason="GpuMissing",uuid="GPU-1",serial="7"}', 1),
+            ('{node="n",address="b",state="cordoned",reason="GpuCordoned"}', 1),
+        ),
+        check("GPUs by state", "a", *((f'{{state="{state}"}}', 1) for state in ("faulty", "cordoned", "free"))),
+    ]
+    given = [{"series": name, "values": "1x2"} for name in series]
+    test = {"interval": "1m", "input_series": given, "promql_expr_test": checks}
+    (tmp_path / "test.json").write_text(json.dumps({"tests": [test]}))
     assert "SUCCESS" in promtool(tmp_path, "test", "rules", "test.json")
 
 

@@ -1,4 +1,8 @@
-"""Prometheus alert rules. Those on pools and nodes read the controller's job alone, since an agent is not trusted."""
+"""Prometheus alert rules.
+
+An agent is not trusted, so those on pools and nodes read the controller's job alone. Those on GPUs read the agents',
+whose `node` label Prometheus sets.
+"""
 
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec import names
@@ -71,6 +75,32 @@ def rule_groups() -> Object:
             "Node {{ $labels.node }} has been waiting for six hours: {{ $labels.reason }}.",
             _EXPLAIN_NODE,
         ),
+        # Not by reason either: a dying GPU is first unreachable, and then missing.
+        _alert(
+            "GpuFaulty",
+            _gpus("faulty"),
+            "1m",
+            "warning",
+            "Device {{ $labels.address }} on {{ $labels.node }} is faulty.",
+            f"The others serve on, and a VM that holds it is not evicted. {_EXPLAIN_NODE}",
+        ),
+        _alert(
+            "GpuCordonedLong",
+            _gpus("cordoned"),
+            "24h",
+            "info",
+            "Device {{ $labels.address }} on {{ $labels.node }} has been cordoned for a day.",
+            "`gpu-fabric status` says why. To put it back in service, run "
+            "`gpu-fabric uncordon {{ $labels.node }} --device-id {{ $labels.address }}`.",
+        ),
+        _alert(
+            "NvLinkLost",
+            f"max by (node, holder) (gpu_fabric_node_nvlink_lost{{{AGENT_JOB}}}) == 1",
+            "1m",
+            "critical",
+            "The VM of pod {{ $labels.holder }} on {{ $labels.node }} has lost NVLink.",
+            "It needs a restart. Run `gpu-fabric explain pod {{ $labels.holder }}`.",
+        ),
     ]
     return {"groups": [{"name": names.PART_OF, "rules": rules}]}
 
@@ -85,6 +115,10 @@ def _pools(phase: str) -> str:
 
 def _nodes(state: str, *matchers: str) -> str:
     return "gpu_fabric_pool_node_state{" + ",".join((CONTROLLER_JOB, f'state="{state}"', *matchers)) + "}"
+
+
+def _gpus(state: str) -> str:
+    return f'max by (node, address) (gpu_fabric_node_gpu_state{{{AGENT_JOB},state="{state}"}})'
 
 
 def _alert(name: str, expression: str, lasting: str, severity: str, summary: str, description: str) -> Object:

@@ -14,6 +14,9 @@ def model() -> Object:
     """The dashboard's JSON model."""
     granted, nodes = _of_agents("gpu_fabric_node_gpus_granted"), f"gpu_fabric_pool_nodes{{{_POOLS}"
     plan_time = f"rate(gpu_fabric_controller_plan_seconds_bucket{{{CONTROLLER_JOB}}}[$__rate_interval])"
+    gpus = "gpu_fabric_node_gpu_state"
+    out_of_service = _of_agents(gpus, 'state=~"faulty|cordoned"')
+    identity = f"max by (node, address, uuid, serial) (gpu_fabric_node_gpu_info{{{AGENT_JOB}}})"
     rows = [
         [
             _stat("Ready nodes", f'sum({nodes},state="ready"}})'),
@@ -23,11 +26,24 @@ def model() -> Object:
             _stat("GPUs granted by our plugin", f"sum({granted})"),
         ],
         [
+            _stat("Faulty GPUs", _total(gpus, 'kind="gpu"', 'state="faulty"'), alarm="red"),
+            _stat("Cordoned GPUs", _total(gpus, 'kind="gpu"', 'state="cordoned"'), alarm="orange"),
+            _stat("VMs that lost NVLink", _total("gpu_fabric_node_nvlink_lost"), alarm="red"),
+        ],
+        [
             _table("Pools", f"max by (pool, phase) (gpu_fabric_pool_phase{{{_POOLS}}})"),
             _table(
                 "Nodes that are not ready",
                 f'max by (pool, node, state, reason) (gpu_fabric_pool_node_state{{{_POOLS},state!="ready"}})',
             ),
+        ],
+        [
+            _table(
+                "Devices out of service",
+                f"max by (node, address, state, reason) ({out_of_service}) "
+                f"* on (node, address) group_left (uuid, serial) topk by (node, address) (1, {identity})",
+            ),
+            _graph("GPUs by state", "state", _of_agents(gpus, 'kind="gpu"')),
         ],
         [
             _graph("Nodes by state", "state", f"{nodes}}}"),
@@ -79,12 +95,17 @@ def model() -> Object:
     }
 
 
-def _of_agents(metric: str) -> str:
+def _of_agents(metric: str, *matchers: str) -> str:
     """A query of the agents' metrics, limited to the chosen pools.
 
     An agent's metrics name no pool: the controller says which nodes a pool has.
     """
-    return f"{metric}{{{AGENT_JOB}}} and on (node) gpu_fabric_pool_node_state{{{_POOLS}}}"
+    return f"{metric}{{{','.join((AGENT_JOB, *matchers))}}} and on (node) gpu_fabric_pool_node_state{{{_POOLS}}}"
+
+
+def _total(metric: str, *matchers: str) -> str:
+    """A sum over series that exist only while there is trouble."""
+    return f"sum({_of_agents(metric, *matchers)}) or vector(0)"
 
 
 def _laid_out(rows: list[list[Object]]) -> list[Object]:
