@@ -1,39 +1,23 @@
 """`gpu-fabric demo` and `gpu-fabric lab`."""
 
-import contextlib
 import re
 import shlex
-import signal
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from gpu_fabric.cli.lab_errors import lab_errors
+from gpu_fabric.cli.lab_fault import fault
 from gpu_fabric.lab.hardware import MACHINES
 
 _DEFAULT_NODES = {"hgx-1": "hgx-h100", "hgx-2": "hgx-b200", "workstation-1": "workstation"}
 _MOST_NODES = 32
 
 
-@contextlib.contextmanager
-def _lab_errors() -> Iterator[None]:
-    try:
-        from gpu_fabric.kube.api import ApiError
-        from gpu_fabric.lab.console import LabError
-    except ModuleNotFoundError as error:
-        raise click.ClickException(f"the lab needs the whole package, and {error.name} is missing here") from None
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    try:
-        yield
-    except (LabError, ApiError) as error:
-        raise click.ClickException(str(error)) from None
-
-
 @click.command()
 def demo() -> None:
     """Run the whole life of a stack against a real control plane and simulated GPU nodes."""
-    with _lab_errors():
+    with lab_errors():
         from gpu_fabric.lab import demo as lab_demo
 
         lab_demo.run()
@@ -42,6 +26,9 @@ def demo() -> None:
 @click.group()
 def lab() -> None:
     """Keep a local cluster with simulated GPU nodes, to run your own stacks against."""
+
+
+lab.add_command(fault)
 
 
 def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -70,7 +57,7 @@ def _nodes(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 )
 def up(nodes: list[tuple[str, str]]) -> None:
     """Start the lab unless it is up, and print its environment: eval "$(gpu-fabric lab up)"."""
-    with _lab_errors():
+    with lab_errors():
         from gpu_fabric.lab import background, cluster, keeper, programs, pulumi_cli
 
         with programs.cache_lock("lab"):
@@ -95,7 +82,7 @@ def up(nodes: list[tuple[str, str]]) -> None:
 @lab.command()
 def down() -> None:
     """Stop the lab and delete everything in it, Pulumi's state included."""
-    with _lab_errors():
+    with lab_errors():
         from gpu_fabric.lab import background, programs
 
         with programs.cache_lock("lab"):
