@@ -175,11 +175,17 @@ class Agent:
         self._own_node.remember(self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status"))
 
     def _node_status(self) -> Object | None:
-        return self._own_node.get(self._identity.node) if self._own_node.current else None
+        resources = self._own_node.get(self._identity.node) if self._own_node.current else None
+        return resources._asdict() if resources else None
 
 
-def _resources(node: Object) -> Object:
-    return {part: node.get("status", {}).get(part, {}) for part in ("capacity", "allocatable")}
+class _Resources(NamedTuple):
+    capacity: Object
+    allocatable: Object
+
+
+def _resources(node: Object) -> _Resources:
+    return _Resources(*(node.get("status", {}).get(part, {}) for part in _Resources._fields))
 
 
 def _understood(spec: Object) -> GpuNodeSpec:

@@ -112,7 +112,7 @@ class ReportingNode:
 
     def patch(self, kind, name, body, namespace, subresource):
         self._count("patch")
-        return {"metadata": {"name": name, "resourceVersion": "1"}} | body
+        return {"metadata": {"name": name, "resourceVersion": str(self.writes)}} | body
 
     def _count(self, verb):
         if verb in self.refused:
