@@ -4,13 +4,14 @@ import contextlib
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
-from gpu_fabric.host import Host
+from gpu_fabric.host import BlockedError, Host
 from gpu_fabric.pci import Binder, scan
 
 DEVICES, DRIVERS = "sys/bus/pci/devices", "sys/bus/pci/drivers"
@@ -18,7 +19,7 @@ TOPOLOGY = "quad,audio,gpu,bridged,switch,grace"
 QUAD = [f"0000:01:00.{n}" for n in range(4)]
 VGA, AUDIO = "0000:02:00.0", "0000:02:00.1"
 GPU, BRIDGED, SWITCH, GRACE = (f"0000:0{bus}:00.0" for bus in range(3, 7))
-ROOT_PORT = "0000:00:04.0"
+GPU_PORT, ROOT_PORT = "0000:00:03.0", "0000:00:04.0"  # above GPU and BRIDGED
 AT_BOOT = {
     **dict(zip(QUAD, ["nvidia", "snd_hda_intel", "xhci_hcd", "nvidia-gpu"], strict=True)),
     VGA: "nvidia",
@@ -28,6 +29,7 @@ AT_BOOT = {
     SWITCH: "nvidia-nvswitch",
     GRACE: "nvidia",
 }
+UNSAFE_INTERRUPTS = "sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts"
 POD_UID = "0f6c1c9e-6a0b-4c57-9d0e-3f1b2a7c8d55"
 
 
@@ -96,13 +98,33 @@ class SimulatedRig(Rig):
 
         labels = ["1e04/030000", "10f7/040300", "1ad6/0c0330", "1ad7/0c8000", "2203/030000", "1aef/040300"]
         labels += ["2330/030200", "2330/030200", "22a3/068000", "2342/030200"]
+        bridges = {GPU: GPU_PORT, BRIDGED: ROOT_PORT}
+        ports = [Device(GPU_PORT, "1b36:000c", "060400", group=30), Device(ROOT_PORT, "1b36:000c", "060400", group=4)]
         devices = [
-            Device(address, f"10de:{label[:4]}", label[5:], group=int(address[5:7]))
+            Device(address, f"10de:{label[:4]}", label[5:], group=int(address[5:7]), bridge=bridges.get(address))
             for address, label in zip(AT_BOOT, labels, strict=True)
         ]
-        self._machine = Machine("contract", (Device(ROOT_PORT, "1b36:000c", "060400", group=4), *devices))
+        self._machine = Machine("contract", (*ports, *devices))
         self.host = SimulatedHost.create(root, self._machine, iommu=iommu)
         self.state_dir = root / "var/lib/gpu-fabric"
+        self._leaving = False
+        for name in ("make_unreachable", "narrow_link", "count_fatal_error", "claim_memory", "mend"):
+            setattr(self, name, getattr(self.host, name))
+
+    def await_recovery(self):
+        pass
+
+    def use_poor_firmware(self):
+        self.host.set_interrupt_remapping(False)
+        self.host.reserve_region(AUDIO)
+        self.host.reserve_region(GPU, "direct-relaxable")
+
+    def allow_unsafe_interrupts(self):
+        self.host.path(UNSAFE_INTERRUPTS).write_text("Y\n")
+
+    def remove_from_bus(self, address):
+        self._leaving = True
+        self.host.remove_from_bus(address, holder_lets_go=False)
 
     def boot_with_ids(self, pci_id):
         self.host = type(self.host).create(self.host.root, self._machine, vfio_ids=[pci_id])
@@ -124,7 +146,7 @@ class SimulatedRig(Rig):
     def hold(self, address, command="qemu-kvm", *, mapping_only=False, pod=None, expect_unplug=False):
         with self.host.hold([address], command, pod and POD_UID, pod, mapping_only=mapping_only) as hold:
             yield hold.pid
-        assert bool(self.host.unplug_requests()) == expect_unplug
+        assert bool(self.host.unplug_requests()) == (expect_unplug and not self._leaving)
 
     def killed_after(self, count, action):
         """Run `action(binder)` and kill it after `count` writes. False if it ended first."""
@@ -154,6 +176,7 @@ class RealRig(Rig):
     def reset(self):
         for folder in (self.state_dir, "/run/gpu-fabric"):
             shutil.rmtree(folder, ignore_errors=True)
+        self.mend()
         self.knob("fail_probe", "")
         self.knob("remove_ms", 0)
         if self.host.exists("sys/module/vfio_pci") or self.host.exists("sys/module/nvgrace_gpu_vfio_pci"):
@@ -166,6 +189,50 @@ class RealRig(Rig):
         if not self.host.exists("sys/module/nvidia"):
             self.modprobe("nvidia")
         self.host.write(f"sys/module/nvidia/parameters/{name}", f"{value}\n")
+
+    def make_unreachable(self, address):
+        self.host.write("sys/module/relabel/parameters/dead", address[5:10])
+
+    def narrow_link(self, address):
+        self.host.write("sys/module/relabel/parameters/narrow", address[5:10])
+
+    def claim_memory(self, address, name="BOOTFB"):
+        subprocess.run(["modprobe", "spoil_bar", f"bus={int(address[5:7], 16)}", f"claim={name}"], check=True)
+
+    def unassign_bar(self, address):
+        subprocess.run(["modprobe", "spoil_bar", f"bus={int(address[5:7], 16)}"], check=True)
+
+    def allow_unsafe_interrupts(self):
+        self.host.write(UNSAFE_INTERRUPTS, "Y")
+
+    def count_fatal_error(self, address):
+        """A data link protocol error, through the kernel's own injector."""
+        self.modprobe("aer_inject")
+        bus, slot, function, uncorrectable = int(address[5:7], 16), int(address[8:10], 16), int(address[-1]), 0x10
+        with open("/dev/aer_inject", "wb", buffering=0) as injector:
+            injector.write(struct.pack("3BxI24x", bus, slot, function, uncorrectable))
+
+    def await_recovery(self):
+        """After a fatal error the kernel resets the link, on a thread of its own."""
+        threads = [
+            comm.parent for comm in Path("/proc").glob("[0-9]*/comm") if "aerdrv" in (self.host.read(str(comm)) or "")
+        ]
+        eventually(lambda: all("irq_" in (thread / "wchan").read_text() for thread in threads))
+
+    def remove_from_bus(self, address):
+        """As a surprise removal: the function falls silent, and then the kernel takes it away."""
+        self.make_unreachable(address)
+        with contextlib.suppress(BlockedError):
+            self.host.write_in_child(f"{DEVICES}/{address}/remove", "1", marker=Path("/tmp/removal"), timeout=3)
+        self.host.stop_worker()
+
+    def mend(self, address=None):
+        for name in ("dead", "narrow"):
+            self.host.write(f"sys/module/relabel/parameters/{name}", "-")
+        if self.host.exists("sys/module/spoil_bar"):
+            subprocess.run(["modprobe", "-r", "spoil_bar"], check=True)
+        if not all(self.host.exists(f"{DEVICES}/{each}") for each in AT_BOOT):
+            self.host.write("sys/bus/pci/rescan", "1")
 
     def boot_with_ids(self, pci_id):
         for function in scan(self.host).functions.values():
@@ -180,11 +247,10 @@ class RealRig(Rig):
         self.knob("fail_probe", address or "")
 
     def vm_errno(self, address):
-        from tests.pci.vm_process import open_as_qemu
+        from tests.pci.vm_process import start_and_stop
 
         try:
-            for descriptor in reversed(open_as_qemu(address)):
-                os.close(descriptor)
+            start_and_stop(address)
         except OSError as error:
             return error.errno
         return 0

@@ -1,10 +1,11 @@
 import errno
 import json
 import os
+import shutil
 
 import pytest
 
-from gpu_fabric.pci import Selection
+from gpu_fabric.pci import Binder, Selection
 from tests.pci.contract import only, reasons, succeeds
 
 GPU = "0009:01:00.0"
@@ -100,3 +101,91 @@ def test_a_record_of_another_card_in_the_same_slot_is_dropped(machine):
     host, binder = machine("gh200")
     store(host, VERSION_1.replace("10de:2342", "10de:2330"))
     assert binder.held() == []
+
+
+def damage(host, how):
+    path = host.path("var/lib/gpu-fabric/journal.json")
+    content = path.read_bytes()
+    if how == "wiped":
+        shutil.rmtree(path.parent)
+    else:
+        emptied = json.dumps(json.loads(content) | {"functions": {}}).encode()
+        path.write_bytes(
+            {"halved": content[: len(content) // 2], "zeroed": bytes(len(content)), "emptied": emptied}[how]
+        )
+    return path
+
+
+@pytest.mark.parametrize("how", ["wiped", "halved", "zeroed", "emptied"])
+def test_a_lost_journal_is_recorded_again_exactly(machine, how):
+    host, binder = machine("workstation")
+    at_boot = host.drivers()
+    moved = [move.address for move in succeeds(binder.converge(Selection())).moves]
+    journal, writes = host.read("var/lib/gpu-fabric/journal.json"), host.writes()
+    assert binder.is_recorded(binder.scan(), moved)
+
+    damage(host, how)
+    restarted = Binder(type(host)(host.root), host.path("var/lib/gpu-fabric"))
+    assert not restarted.is_recorded(restarted.scan(), moved)
+    assert reasons(succeeds(restarted.converge(Selection())).warnings) == [(None, "JournalLost")]
+    assert (host.read("var/lib/gpu-fabric/journal.json"), host.writes()) == (journal, writes)
+    assert restarted.is_recorded(restarted.scan(), moved)
+
+    damage(host, how)
+    succeeds(restarted.release(Selection()))
+    assert (host.drivers(), host.names("run/gpu-fabric/journals")) == (at_boot, [])
+
+
+def test_a_journal_of_the_first_release_gets_its_spare_at_the_first_run(machine):
+    host, binder = machine("gh200")
+    succeeds(binder.bind(Selection()))
+    shutil.rmtree(host.path("run/gpu-fabric"))
+    succeeds(binder.converge(Selection()))
+    damage(host, "wiped")
+    assert binder.held() == [GPU]
+
+
+def test_each_state_directory_has_its_own_spare(machine):
+    host, binder = machine("gh200")
+    succeeds(binder.bind(Selection()))
+    assert Binder(host, host.path("var/lib/other")).held() == []
+
+
+def test_a_run_folder_that_cannot_be_written_stops_nothing(machine):
+    host, binder = machine("gh200")
+    host.path("run/gpu-fabric").write_text("in the way")
+    succeeds(binder.bind(Selection()))
+    assert binder.is_recorded(binder.scan(), [GPU])
+
+
+def test_a_release_names_what_it_leaves_on_vfio_when_both_copies_are_lost(machine):
+    host, binder = machine("gh200")
+    succeeds(binder.converge(Selection()))
+    damage(host, "wiped")
+    shutil.rmtree(host.path("run/gpu-fabric"))
+    assert not binder.is_recorded(binder.scan(), [GPU])
+    (warning,) = succeeds(binder.release(Selection())).warnings
+    assert (warning.address, f"restore --to-host -d {GPU}" in warning.message) == (GPU, True)
+    succeeds(binder.restore(only(GPU), to_host=True))
+    assert host.drivers()[GPU] == "nvidia"
+
+
+def test_a_release_is_silent_about_a_gpu_that_boots_on_vfio(machine):
+    _, binder = machine("hgx-h100", vfio_ids=["10de:2330"])
+    succeeds(binder.converge(Selection()))
+    assert succeeds(binder.release(Selection())).warnings == ()
+
+
+@pytest.mark.parametrize("how", ["halved", "zeroed"])
+def test_a_corrupt_journal_of_an_earlier_boot_is_set_aside(machine, how):
+    host, binder = machine("gh200")
+    succeeds(binder.bind(Selection()))
+    path = damage(host, how)
+    damaged = path.read_bytes()
+    if how == "zeroed":  # only its age tells, and the lab reboots within a second
+        os.utime(path, (0, path.stat().st_mtime - 60))
+    host.reboot()
+    assert succeeds(binder.bind(Selection(), dry_run=True)).moves
+    assert path.read_bytes() == damaged
+    assert reasons(succeeds(binder.converge(Selection())).warnings) == [(None, "JournalLost")]
+    assert (binder.held(), path.with_name("journal.json.corrupt").read_bytes()) == ([GPU], damaged)
