@@ -14,7 +14,7 @@ from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.text import sentences
 
 # What is wrong with the host or the declaration is not one GPU's trouble, whichever GPU it is said of.
-NOT_ITS_OWN = frozenset(
+NOT_ITS_OWN = frozenset[str](
     {
         Reason.BOOT_DISPLAY,
         Reason.DRIVER_MISSING,
@@ -49,6 +49,11 @@ class NodeFacts:
         """The GPUs that the pool takes, on the bus or not."""
         return (*(card.address for card in self.selected.cards), *self.absent)
 
+    @property
+    def withheld(self) -> set[str]:
+        """The functions that no new VM may get: those that are ruled out or cordoned."""
+        return {*self.ruled_out, *self.cordons.keys() & set(self.taken)}
+
     def excuses(self, address: str, reason: str) -> bool:
         """Whether this trouble of a function costs only its card."""
         card = self.inventory.card_of(address)
@@ -56,9 +61,9 @@ class NodeFacts:
 
     @functools.cached_property
     def usable(self) -> list[pci.UsableGroup]:
-        """The selected IOMMU groups that a VM could open, without those that are ruled out."""
+        """The selected IOMMU groups that a VM could open, without those that are withheld."""
         groups = pci.usable_groups(self.host, self.inventory, self.selected.addresses, exclusive=True)
-        return [group for group in groups if self.ruled_out.keys().isdisjoint(f.address for f in group.functions)]
+        return [group for group in groups if self.withheld.isdisjoint(f.address for f in group.functions)]
 
 
 @dataclass(frozen=True)

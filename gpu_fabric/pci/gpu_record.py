@@ -105,7 +105,7 @@ def _parse(document: store.Document) -> dict[str, KnownGpu]:
 
     def symptoms(entry: store.Document) -> Symptoms:
         counts = {address: store.expect(count, int) for address, count in entry["fatalErrors"].items()}
-        return Symptoms(**read(entry, _SYMPTOM_KEYS) | {"fatal_errors": counts})
+        return Symptoms(**read(entry, _SYMPTOM_KEYS))._replace(fatal_errors=counts)
 
     return {
         normalize_address(address): KnownGpu(

@@ -163,12 +163,15 @@ def test_losing_an_unselected_gpu_does_not_take_the_switches(serving):
 def test_a_gpu_that_never_served_fails_the_node_until_it_is_cordoned(reporting, reason, options, mode):
     node = reporting(pool(mode), **options)
     FAULTS[reason](node.host, GPU)
+    node.one_pass()
+    assert node.phase == ("Converging", "GpuNotAnswering") or reason != "GpuUnreachable"
+    node.clock.skip(58)
     node.settle()
     assert (node.phase, GPU in node.status["message"]) == (("Failed", reason), True)
     node.watch(10)
     assert (node.offered("-x1" if mode else ""), node.out_of_service()) == (7, {GPU: ("faulty", reason)})
     assert node.restart() == "Failed"
-    assert node.declare(cordons={GPU: ""}) == "Ready"
+    assert (node.declare(cordons={GPU: ""}), node.out_of_service()) == ("Ready", {GPU: ("faulty", reason)})
 
 
 @pytest.mark.slow
@@ -195,6 +198,14 @@ def test_a_gpu_that_the_driver_cannot_place_is_left_out_of_a_new_map(serving):
     node.rig.nvidia.misreport_modules({GPU: 0})
     assert (node.reboot(), node.offered("-x1")) == ("Ready", 7)
     assert node.out_of_service() == {GPU: ("faulty", "NotInFabric")}
+
+
+@pytest.mark.slow
+def test_a_dead_gpu_that_the_pool_does_not_take_costs_nothing(reporting):
+    node = reporting(pool(keys={"devices": {"addresses": [OTHER, THIRD]}}))
+    node.host.make_unreachable(GPU)
+    assert (node.settle(), node.offered("-x1"), node.warnings) == ("Ready", 2, [])
+    assert "serial" in node.device(OTHER)
 
 
 @pytest.mark.slow

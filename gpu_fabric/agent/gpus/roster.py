@@ -142,7 +142,7 @@ def _from_report(report: AgentReport) -> dict[str, KnownGpu]:
             group=device.iommu_group,
             siblings={d.address: d.id for d in report.devices if d is not device and d.address.startswith(slot)},
             boot_id=report.boot_id,
-            on_bus=device.reason != Reason.GPU_MISSING,
+            on_bus=device.reason != Reason.GPU_MISSING.value,
             served_by=_ANY_BINDER if served(device) else None,
             state=device.state,
             reason=device.reason,

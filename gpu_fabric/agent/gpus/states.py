@@ -15,6 +15,7 @@ from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.plan.publishers import RunBy
 
 OUT_OF_SERVICE = ("faulty", "cordoned")
+_PASSING = (Reason.ANOTHER_RUN, Reason.FABRIC_MANAGER_ACTIVE, Reason.GPU_NOT_ANSWERING, Reason.IN_USE)
 
 
 class _Standing(NamedTuple):
@@ -76,16 +77,11 @@ def _standing(address: str, known: KnownGpu, node: NodeFacts, *, held: bool, che
     found = [node.ruled_out[a] for a in (address, *(card.addresses if card else ())) if a in node.ruled_out]
     if not checked and known.state == "faulty" and known.reason and known.reason not in symptoms.REASONS:
         found.append(Fault(known.reason, known.message or ""))
-    if fault := next(filter(_is_lasting, found), None):
+    if fault := next((fault for fault in found if fault.reason not in _PASSING), None):
         return _Standing("faulty", str(fault.reason), fault.message)
     if address in node.cordons:
         return _Standing("cordoned", Reason.GPU_CORDONED.value, node.cordons[address] or None)
     return _Standing("held" if held or any(fault.reason == Reason.IN_USE for fault in found) else "free")
-
-
-def _is_lasting(fault: Fault) -> bool:
-    passing = (Reason.GPU_CORDONED, Reason.GPU_NOT_ANSWERING, Reason.IN_USE)
-    return fault.reason not in (*passing, Reason.ANOTHER_RUN, Reason.FABRIC_MANAGER_ACTIVE)
 
 
 def _of_neighbours(standings: Mapping[str, _Standing], node: NodeFacts) -> Iterator[tuple[str, _Standing]]:

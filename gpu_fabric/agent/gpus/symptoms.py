@@ -11,7 +11,7 @@ _SOUND_SECONDS = 60
 _RELAPSE_SECONDS = 3600
 _MOST_DOUBLINGS = 4
 
-REASONS = frozenset({Reason.GPU_MISSING, Reason.GPU_UNREACHABLE, Reason.FATAL_PCIE_ERROR, Reason.LINK_NARROWED})
+REASONS: tuple[str, ...] = (Reason.GPU_MISSING, Reason.GPU_UNREACHABLE, Reason.FATAL_PCIE_ERROR, Reason.LINK_NARROWED)
 
 
 def fault_of(symptoms: Symptoms) -> Fault | None:

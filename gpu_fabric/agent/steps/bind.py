@@ -39,9 +39,8 @@ class Bind(Step):
         now = self._binder.scan()
         left = [a for a in wanted if not (a in now.functions and now.functions[a].on_vfio)]
         ruled_out = _why_left(node, left, report.refusals)
-        costly, spared = [], []
-        for notice in report.refusals:
-            (spared if _costs_one_card(node, notice) else costly).append(notice)
+        spared = [notice for notice in report.refusals if _costs_one_card(node, notice)]
+        costly = [notice for notice in report.refusals if notice not in spared]
         # A card that the pool takes has a state to show its trouble. One that is being given back has none.
         unstated = [notice for notice in spared if notice.address not in node.selected.addresses]
         outcome = _outcome(costly, (*_warnings(report), *unstated), Reason.BOUND if ours else Reason.ON_HOST_DRIVERS)
@@ -58,7 +57,7 @@ class Bind(Step):
         spared = [
             notice
             for notice in report.failures
-            if _costs_one_card(node, notice) and (some_went or _is_ruled_out(node, notice))
+            if _costs_one_card(node, notice) and (some_went or _is_out_of_service(node, notice))
         ]
         costly = [notice for notice in report.refusals if notice not in spared]
         outcome = _outcome(costly, (*_warnings(report), *spared), Reason.ON_HOST_DRIVERS)
@@ -71,14 +70,14 @@ class Bind(Step):
 
 def _to_bind(node: NodeFacts) -> list[str]:
     """The selected functions, without the cards that are out of service and on a host driver, which stay there."""
-    if not node.ruled_out:
+    if not (withheld := node.withheld):
         return list(node.selected.addresses)
     wanted = []
     for unit in checks.units(node.inventory, node.selected.addresses):
         faults = [node.ruled_out[function.address] for function in unit if function.address in node.ruled_out]
         # The binder neither moves nor gives back a silent card that it is asked to bind.
         kept = any(fault.reason in _SILENT for fault in faults) or any(f.is_primary and f.on_vfio for f in unit)
-        if kept or not faults:
+        if kept or withheld.isdisjoint(function.address for function in unit):
             wanted += [function.address for function in unit]
     return wanted
 
@@ -92,28 +91,28 @@ def _drivers(inventory: pci.Inventory) -> dict[str, str | None]:
 
 
 def _why_left(node: NodeFacts, left: Collection[str], refusals: Sequence[pci.Notice]) -> dict[str, Fault]:
-    ruled_out = {}
+    ruled_out: dict[str, Fault] = {}
     for unit in checks.units(node.inventory, node.selected.addresses) if left else ():
         addresses = [function.address for function in unit]
         causes = [each for each in refusals if each.address in addresses] or [e for e in refusals if not e.address]
         if causes and any(address in left for address in addresses):
             cause = causes[0]
-            silent = cause.reason == Reason.GPU_UNREACHABLE  # one reading does not make it faulty
+            silent = cause.reason is pci.Reason.GPU_UNREACHABLE  # one reading does not make it faulty
             fault = not_answering(addresses[0]) if silent else Fault(cause.reason, cause.message)
             ruled_out |= dict.fromkeys(addresses, fault)
     return ruled_out
 
 
-def _is_ruled_out(node: NodeFacts, notice: pci.Notice) -> bool:
+def _is_out_of_service(node: NodeFacts, notice: pci.Notice) -> bool:
     slot = (notice.address or "").rpartition(".")[0]
-    return any(address.rpartition(".")[0] == slot for address in (*node.ruled_out, *node.given_up))
+    return any(address.rpartition(".")[0] == slot for address in node.withheld | node.given_up)
 
 
 def _costs_one_card(node: NodeFacts, notice: pci.Notice) -> bool:
     """Whether a refusal leaves the node's phase alone. The health check decides what a card that it knows of costs."""
     if notice.address is None:
         return False
-    if _is_ruled_out(node, notice) or notice.reason in (Reason.GPU_UNREACHABLE, Reason.NO_SUCH_DEVICE):
+    if _is_out_of_service(node, notice) or notice.reason in (pci.Reason.GPU_UNREACHABLE, pci.Reason.NO_SUCH_DEVICE):
         return True
     return not notice.waiting and node.excuses(notice.address, notice.reason)
 

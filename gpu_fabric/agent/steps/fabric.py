@@ -5,9 +5,10 @@ from gpu_fabric.agent.step import BackOff, Deadline, NodeFacts, Step, StepResult
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Driver, FabricError
 from gpu_fabric.fabric.errors import StartError
-from gpu_fabric.fabric.module_reader import Spared
+from gpu_fabric.fabric.module_reader import NONE_SPARED, Spared
 from gpu_fabric.fabric.node import NodeFabric
 from gpu_fabric.outcome import Outcome
+from gpu_fabric.pci.health import read_health
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
@@ -29,11 +30,8 @@ class PrepareFabric(Step):
         self._fabric = fabric
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
-        unfit = [address for address, fault in node.ruled_out.items() if fault.reason != Reason.GPU_CORDONED]
-        # The map also has the board's other GPUs, though no VM can get them.
-        others = (gpu.address for gpu in node.inventory.gpus if gpu.address not in node.taken)
+        spared = _spared(node) if plan.fabric else NONE_SPARED
         try:
-            spared = Spared(unfit, node.excused.union(others))
             warnings = self._fabric.prepare(plan, whole_board=node.whole_board, spared=spared)
         except FabricError as error:
             return result_of(error, plan, node)
@@ -53,6 +51,13 @@ class PrepareFabric(Step):
 
     def while_busy(self, plan: NodePlan) -> StepResult:
         return busy(plan)
+
+
+def _spared(node: NodeFacts) -> Spared:
+    """The module map also has the GPUs that the pool does not take, whose health nothing else reads."""
+    others = [gpu.address for gpu in node.inventory.gpus if gpu.address not in node.taken]
+    dead = [address for address in others if read_health(node.host, address, wake=False).reachable is False]
+    return Spared(unfit={*node.ruled_out, *dead}, excused=node.excused.union(others))
 
 
 def result_of(error: FabricError, plan: NodePlan, node: NodeFacts) -> StepResult:

@@ -1,4 +1,4 @@
-"""The step that reads each GPU's health, and rules out those that are faulty or cordoned."""
+"""The step that reads each GPU's health, and rules out those that are faulty."""
 
 import math
 from dataclasses import replace
@@ -30,9 +30,8 @@ class CheckHealth(Step):
         known = {address: self._roster.gpus[address] for address in node.taken}
         faults = {address: fault for address, gpu in known.items() if (fault := symptoms.fault_of(gpu.symptoms))}
         doubts = {a: not_answering(a) for a in known.keys() - faults if self._is_in_doubt(a, plan.primary, node)}
-        cordons = {a: Fault(Reason.GPU_CORDONED, words) for a, words in node.cordons.items() if a in known}
         # Bad hardware is no less bad under another binder, so any service excuses it.
-        new = {address for address, gpu in known.items() if not gpu.served_by and address not in cordons}
+        new = {address for address, gpu in known.items() if not gpu.served_by and address not in node.cordons}
 
         if too_few := self._too_few(plan.primary, node):
             outcome = too_few
@@ -43,7 +42,7 @@ class CheckHealth(Step):
         else:
             outcome = Reason.HEALTH_CHECKED.outcome()
             warnings += (f"{doubts[a].reason}: {doubts[a].message}" for a in sorted(doubts))
-        return StepResult(replace(outcome, warnings=tuple(warnings)), cordons | doubts | faults, goes_on=True)
+        return StepResult(replace(outcome, warnings=tuple(warnings)), doubts | faults, goes_on=True)
 
     def _examine(self, node: NodeFacts) -> list[str]:
         """Add one reading to each GPU's symptoms. Returns warnings."""

@@ -24,7 +24,6 @@ class Identify(Step):
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         on_nvidia = identity.uuids(node.host)
-        unfit = {address for address, fault in node.ruled_out.items() if fault.reason != Reason.GPU_CORDONED}
         for address in node.absent:
             del self._tries[address]
         gpus = [gpu.address for gpu in node.selected.gpus if gpu.address in on_nvidia]
@@ -32,12 +31,13 @@ class Identify(Step):
             if on_nvidia[address] not in (None, self._roster.gpus[address].uuid):
                 self._roster.update(address, uuid=on_nvidia[address], serial=None)
                 del self._tries[address]
-        asked = [a for a in gpus if a not in unfit and not self._roster.gpus[a].serial and self._tries[a] < _MOST_TRIES]
+        unnamed = (a for a in gpus if not self._roster.gpus[a].serial and self._tries[a] < _MOST_TRIES)
+        asked = [address for address in unnamed if address not in node.ruled_out]
         now = node.host.clock.monotonic()
         if asked and (now >= self._next_try or not all(self._tries[address] for address in asked)):
             self._tries.update(asked)
             self._next_try = now + _RETRY_SECONDS
-            for address, answer in identity.ask(node.host, asked if unfit & on_nvidia.keys() else ()).items():
+            for address, answer in identity.ask(node.host, asked if len(asked) < len(on_nvidia) else ()).items():
                 if address in asked:
                     self._roster.update(address, uuid=answer.uuid or on_nvidia[address], serial=answer.serial)
                     self._tries[address] = _MOST_TRIES

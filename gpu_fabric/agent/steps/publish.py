@@ -28,9 +28,8 @@ class Publish(Step):
         if outcome.reason == Reason.LAYOUT_DOES_NOT_FIT and self._has_shrunk(node):
             outcome = Reason.PUBLISHED.outcome("The kubelet has what is left of the layout.", outcome.warnings)
         settled = outcome.done or outcome.reason == Reason.NOTHING_TO_OFFER
-        if settled and (node.ruled_out or node.given_up) and not self._could_start(plan.primary, node):
-            lost = listing(sorted({*node.ruled_out, *node.given_up}.intersection({*node.taken, *node.given_up})))
-            message = f"No VM can start without {lost}. Mend or uncordon one; `gpu-fabric status --devices` lists them."
+        if settled and (lost := _out_of_service(node)) and not self._could_start(plan.primary, node):
+            message = f"No VM can start without {listing(sorted(lost))}. Mend or uncordon what it needs."
             outcome = Reason.NO_GPU_IN_SERVICE.outcome(message, outcome.warnings)
         return from_kubelet(outcome)
 
@@ -47,13 +46,12 @@ class Publish(Step):
     def _has_shrunk(self, node: NodeFacts) -> bool:
         """Whether Fabric Manager's table lacks a GPU that is out of service, and so says nothing of the layout."""
         listed = {address for partition in self._partitions() for address in partition}
-        return not listed.issuperset({*node.given_up, *node.ruled_out.keys() & set(node.taken)})
+        return not listed.issuperset(_out_of_service(node))
 
     def _could_start(self, group: GpuGroup, node: NodeFacts) -> bool:
         """Whether a VM could start if no other ran."""
         if group.publisher.run_by is not RunBy.AGENT:  # it knows nothing of a cordon
-            faults = (node.ruled_out.get(gpu.address) for gpu in node.selected.gpus)
-            return any(fault is None or fault.reason == Reason.GPU_CORDONED for fault in faults)
+            return any(gpu.address not in node.ruled_out for gpu in node.selected.gpus)
         gpus = {function.address for each in node.usable for function in each.functions if function.kind is Kind.GPU}
         if sizes := group.layout or group.resources.partitions:
             return any(len(each) in sizes and gpus.issuperset(each) for each in self._partitions())
@@ -62,6 +60,10 @@ class Publish(Step):
     def _partitions(self) -> list[tuple[str, ...]]:
         board = self._fabric.board()
         return [p.addresses for p in (board.last_table() if board else ()) if len(p.addresses) == len(p.modules)]
+
+
+def _out_of_service(node: NodeFacts) -> set[str]:
+    return node.withheld.intersection(node.taken) | node.given_up
 
 
 def from_kubelet(outcome: Outcome) -> StepResult:

@@ -55,7 +55,7 @@ class Validate(Step):
 
         fine = Reason.VALIDATED if plan.fabric else Reason.FABRIC_MANAGER_NOT_NEEDED
         result = StepResult((Reason.USABLE if binder == "agent" else fine).outcome(), ruled_out, goes_on=True)
-        new = {a: fault for a, fault in faults.items() if a not in node.ruled_out and not node.excuses(a, fault.reason)}
+        new = {a: fault for a, fault in faults.items() if a not in node.withheld and not node.excuses(a, fault.reason)}
         if new:
             return replace(result, outcome=failure(new))
         if not (awaited := [address for address in closed if not node.excuses(address, Reason.NOT_USABLE)]):
@@ -75,7 +75,7 @@ def _unexplained(node: NodeFacts, faults: Mapping[str, Fault]) -> list[str]:
     usable = {function.address for group in node.usable for function in group.functions}
     if usable.issuperset(node.selected.addresses):
         return []
-    known = {*node.ruled_out, *faults}
+    known = {*node.withheld, *faults}
     units = checks.units(node.inventory, node.selected.addresses)
     closed = (u for u in units if known.isdisjoint(f.address for f in u) and any(f.address not in usable for f in u))
     return [function.address for unit in closed for function in unit if function.is_primary]

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 
 from gpu_fabric.fabric import nvfm
+from gpu_fabric.lab.hardware import tree
 from gpu_fabric.lab.hardware.kernel_host import KernelHost
 from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager
 from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
@@ -60,7 +61,7 @@ def query(host: KernelHost, arguments: Sequence[str] = ()) -> Result:
     asked = arguments[1].split(",") if arguments else _visible(host)
     if not asked or not set(asked) <= set(_visible(host)):
         return _NO_DEVICES
-    if dead := [address for address in asked if _reads_all_ones(host, address)]:
+    if dead := [a for a in asked if host.path(f"{tree.DEVICES}/{a}/config").read_bytes() == tree.ALL_ONES]:
         return 255, f"Unable to determine the device handle for GPU{dead[0].upper()}: Unknown Error\n", ""
     sections = [
         f"GPU 0000{address.upper()}\n    Product Name                          : {host.layout.model}\n"
@@ -72,11 +73,6 @@ def query(host: KernelHost, arguments: Sequence[str] = ()) -> Result:
     ]
     heading = f"\n==============NVSMI LOG==============\n\nAttached GPUs : {len(_visible(host))}\n"
     return 0, heading + "".join(sections), ""
-
-
-def _reads_all_ones(host: KernelHost, address: str) -> bool:
-    config = host.path(f"sys/bus/pci/devices/{address}/config")
-    return config.exists() and config.read_bytes()[4:6] == b"\xff\xff"
 
 
 def _identity(host: KernelHost, address: str) -> str:
