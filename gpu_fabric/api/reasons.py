@@ -312,6 +312,12 @@ class Reason(StrEnum):
     )
     OVERLAP = "Overlap", "warning", "Two pools select a node, and the older keeps it", "Make the selectors differ"
     DELETING = "Deleting", "progressing", "The pool has no nodes left, and is about to go"
+    GRACE_GATES_MISSING = (
+        "GraceGatesMissing",
+        "warning",
+        "The pool has Grace GPUs, and KubeVirt lacks feature gates without which their VMs do not start",
+        "Turn them on, after reading what they do to other VMs",
+    )
     GATE_DISABLED = (
         "GateDisabled",
         "warning",
