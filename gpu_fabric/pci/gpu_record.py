@@ -118,4 +118,4 @@ def _parse(document: store.Document) -> dict[str, KnownGpu]:
     }
 
 
-_FORMAT = store.Format(_parse, _serialize, indent=1)
+_FORMAT = store.Format(_parse, _serialize)
