@@ -17,6 +17,7 @@ UNKNOWN = "text/plain"
 
 _MAX_PARTS = 64
 _LONGEST_HEADER = 998
+_MAX_HEADER_BYTES = 32 * 1024
 _TYPE_BY_FIRST_LINE = {
     "#cloud-config-archive": "text/cloud-config-archive",
     "#cloud-config-jsonp": "text/cloud-config-jsonp",
@@ -41,10 +42,8 @@ def split(text: str) -> list[Part]:
     """The parts of a MIME message, or the one part that any other text is. Raises `SpecError`."""
     if not re.match(r"(?i)(content-type|mime-version|from nobody)\b", text):
         return [_typed(Part(UNKNOWN, text))] if text else []
-    if len(re.findall(r"(?im)^content-type:", text)) > _MAX_PARTS + 1:
-        raise SpecError([Problem((), f"it has more than {_MAX_PARTS} MIME parts; join some of them")])
     parts = []
-    for message in email.message_from_bytes(text.encode()).walk():
+    for message in _parse(text).walk():
         payload = message.get_payload(decode=True)
         if message.defects:
             fix = "check the boundary lines, the last of which ends with --, and the empty line after each header"
@@ -67,6 +66,34 @@ def join(parts: list[Part]) -> str:
     return head + "".join(f"--{boundary}\n{body}\n" for body in bodies) + f"--{boundary}--\n"
 
 
+def _parse(text: str) -> Message:
+    """The message, with limits checked as it is read: Python takes quadratic time over a header's parameters."""
+    parts = header_bytes = 0
+
+    class Bounded(Message):
+        def attach(self, payload: Message | str) -> None:
+            nonlocal parts
+            if (parts := parts + 1) > _MAX_PARTS:
+                raise SpecError([Problem((), f"it has more than {_MAX_PARTS} MIME parts; join some of them")])
+            super().attach(payload)
+
+        def set_raw(self, name: str, value: str) -> None:
+            nonlocal header_bytes
+            if name.lower() == "content-type":
+                _check_length(name, value)
+            if (header_bytes := header_bytes + len(name) + len(value)) > _MAX_HEADER_BYTES:
+                fix = "remove some, or check the empty line that ends them"
+                raise SpecError([Problem((), f"its MIME headers have over {_MAX_HEADER_BYTES // 1024} KiB; {fix}")])
+            super().set_raw(name, value)
+
+    return email.message_from_bytes(text.encode(), Bounded)
+
+
+def _check_length(name: str, value: str) -> None:
+    if len(value) > _LONGEST_HEADER:
+        raise SpecError([Problem((), f"the MIME header {name} has over {_LONGEST_HEADER} characters; shorten it")])
+
+
 def _check_nothing_is_outside(message: Message) -> None:
     """Refuses text outside the parts. MIME ignores text before the first boundary line and after the closing one."""
     boundary = f"--{message.get_boundary()}"
@@ -83,12 +110,14 @@ def _ascii_header(name: str, raw: str) -> str:
     if raw.isascii():
         return raw
     text = raw.encode(errors="surrogateescape").decode().replace("\n", "")
-    if len(text) > _LONGEST_HEADER:
-        raise SpecError([Problem((), f"the MIME header {name} has over {_LONGEST_HEADER} characters; shorten it")])
+    _check_length(name, text)
     # Only Content-Disposition is read for its parameters. Any other header is free text.
     policy = email.policy.default
-    header = policy.header_factory(name if name.lower() == "content-disposition" else "Comments", text)
-    return str(header.fold(policy=policy)).partition(":")[2].strip()
+    try:
+        header = policy.header_factory(name if name.lower() == "content-disposition" else "Comments", text)
+        return str(header.fold(policy=policy)).partition(":")[2].strip()
+    except (RecursionError, LookupError, ValueError):
+        raise SpecError([Problem((), f"the MIME header {name} is malformed; check its brackets and quotes")]) from None
 
 
 def _typed(part: Part) -> Part:

@@ -1,5 +1,6 @@
 """From YAML text to mappings and lists, within limits, with `<<` merged and repeated keys refused."""
 
+import re
 from typing import Any, NoReturn
 
 import yaml
@@ -12,6 +13,7 @@ TAG = "tag:yaml.org,2002:"
 
 _HINTS = (
     ("```", "remove the lines of backticks around it"),
+    (r"(?m)^[ \t]*//", "remove the // comments, which neither has"),
     ("\n\t", "indent with spaces, not tabs"),
     ("\xa0", "replace its no-break spaces with plain ones"),
 )
@@ -51,11 +53,15 @@ class Walker:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
         if isinstance(node, yaml.ScalarNode):
+            # YAML takes such a key or list item, pasted from a web page, for one piece of text.
+            if not node.style and re.match(r"([-\w./]+:|-)\xa0", node.value):
+                line = node.start_mark.line + 1
+                refuse(path, f"line {line} is read as text; replace its no-break spaces with plain ones, or quote it")
             return None if node.tag == f"{TAG}null" else self.scalar(node)
         return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
+        merged: list[dict[str, Any]] = []
         own: dict[str, Any] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
@@ -70,8 +76,8 @@ class Walker:
             for part in read if isinstance(read, list) else [read]:
                 if not isinstance(part, dict):
                     refuse(path, f"`<<` at line {line} merges something that is not a mapping; remove it")
-                inherited = part | inherited
-        return inherited | own
+                merged.append(part)
+        return {name: item for part in reversed(merged) for name, item in part.items()} | own
 
 
 def _compose(text: str) -> list[yaml.Node]:
@@ -87,7 +93,9 @@ def _compose(text: str) -> list[yaml.Node]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = next((hint for cause, hint in _HINTS if cause in text), "check the indentation and quotes there")
+        hint = next(
+            (hint for cause, hint in _HINTS if re.search(cause, text)), "check the indentation and quotes there"
+        )
         refuse((), f"not valid YAML or JSON{where} ({error.problem}); {hint}")
     except yaml.YAMLError:
         refuse((), "the file holds control characters; save it as plain text")

@@ -47,8 +47,8 @@ def _join(documents: list[dict[str, Any]]) -> dict[str, Any]:
 
     Later values win, kubelet flags add up, and containerd's TOML is merged.
     """
-    joined: dict[str, Any] = functools.reduce(_overlay, documents, {})
     texts = [text for document in documents if (text := value_at(document, *_CONTAINERD))]
+    joined: dict[str, Any] = functools.reduce(_overlay, documents, {})
     section = value_at(joined, *_CONTAINERD[:-1])
     if len(texts) == 1 and isinstance(section, dict):
         section["config"] = texts[0]
@@ -59,10 +59,13 @@ def _join(documents: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _overlay(earlier: Any, later: Any, path: tuple[str, ...] = ()) -> Any:
+    """Changes `earlier`, since a copy for each of many documents would take quadratic time."""
     if isinstance(earlier, dict) and isinstance(later, dict):
-        return earlier | {key: _overlay(earlier.get(key), value, (*path, key)) for key, value in later.items()}
+        earlier.update({key: _overlay(earlier.get(key), value, (*path, key)) for key, value in later.items()})
+        return earlier
     if path == FLAGS and isinstance(earlier, list) and isinstance(later, list):
-        return earlier + later
+        earlier.extend(later)
+        return earlier
     return earlier if later is None else later
 
 
