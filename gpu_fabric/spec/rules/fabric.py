@@ -33,7 +33,7 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
 
 def warnings(pool: PoolKeys) -> Iterator[Problem]:
     settings, mode = pool.fabric_manager, roles.fabric_mode(pool)
-    on_hgx = any(gpu.nvswitch for gpu in hardware.known_gpus(pool.devices.ids).values())
+    on_hgx = any(gpu.on_hgx for gpu in hardware.known_gpus(pool.devices.ids).values())
     if mode == "full-passthrough" and roles.binder(pool) == "agent" and (settings or on_hgx):
         yield Problem(_MODE, hardware.PART_OF_BOARD_WARNING, mode)
     if mode == "full-passthrough" and roles.binder(pool) == "publisher" and on_hgx:
