@@ -80,6 +80,8 @@ class DevicePluginArgs(TypedDict, total=False):
     partitions: Input[Literal["flexible"] | Sequence[Input[int]]]
     """In shared mode: `flexible` for any free partition on demand, or a fixed layout, largest first: [4, 2, 1,
     1]."""
+    numa_hints: Input[bool | None]
+    """VM pools: tell the kubelet each GPU's NUMA node, for its Topology Manager policy. Unset means off."""
     version: Input[str | None]
     """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
     image: Input[str | None]
@@ -116,6 +118,15 @@ class NodeImageArgs(TypedDict, total=False):
     """Ubuntu and RHEL: what starts the kubelet, and so where labels and taints are written. Unset means kubeadm."""
     driver_branch: Input[Literal["production", "lts"] | None]
     """Talos: the branch of the NVIDIA extensions. Unset means production."""
+    kernel_module_type: Input[Literal["open", "proprietary"] | None]
+    """Talos: which extension brings NVIDIA's kernel modules. Unset means open."""
+    disable_workload_isolation: Input[bool | None]
+    """Talos from 1.14: let privileged pods see the host's processes. Unset means only for DRA and Fabric
+    Manager."""
+    modules: Input[Sequence[Input[str]] | None]
+    """More kernel modules to load at boot, such as ib_umad."""
+    packages: Input[Sequence[Input[str]] | None]
+    """Ubuntu, RHEL and AL2023: packages to install at the first boot, such as psmisc."""
 
 
 class DriverArgs(TypedDict, total=False):
@@ -395,9 +406,9 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     run_strategy: Input[Literal["Always", "RerunOnFailure", "Manual", "Halted"]]
     """When KubeVirt runs the VM. The first two try again after a failed start."""
     numa_pinning: Input[bool]
-    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes."""
-    hugepage_size: Input[Literal["1Gi", "2Mi"] | None]
-    """Back the memory with huge pages of this size. The default is none, or 1Gi with `numaPinning`."""
+    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes. A VM on Grace always has them."""
+    hugepage_size: Input[Literal["1Gi", "2Mi", "512Mi", "16Gi"] | None]
+    """Back the memory with huge pages of this size. The default is 1Gi with `numaPinning`, else 2Mi on Grace."""
 
 
 class KataPodArgs(TypedDict, total=False):
@@ -423,5 +434,5 @@ class KataPodArgs(TypedDict, total=False):
     """The container's image."""
     command: Input[Sequence[Input[str]]]
     """The container's command. The default is the image's."""
-    runtime_class_name: Input[str]
-    """The RuntimeClass that kata-deploy created."""
+    runtime_class_name: Input[str | None]
+    """A RuntimeClass of kata-deploy's. The default is kata-qemu-nvidia-gpu, with -runtime-rs added on arm64."""

@@ -30,6 +30,7 @@ class GpuGroup:
     device_class: str | None = field(compare=False)  # nothing on a node follows from it
     dra: DraPlan | None = None  # where we deploy NVIDIA's DRA driver as the publisher
     count: int | None = field(default=None, compare=False)  # a new one only changes what is reported
+    numa_hints: bool = False  # whether our own device plugin gives them
 
 
 @dataclass(frozen=True)

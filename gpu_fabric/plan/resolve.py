@@ -39,6 +39,7 @@ def _group(pool: PoolKeys) -> GpuGroup:
         daemon_set=publisher.daemon_set_name(pool.name) if publisher.run_by is RunBy.DAEMON_SET else None,
         resources=offered,
         layout=layout if offered.partitions and layout != "flexible" else None,
+        numa_hints=bool(pool.device_plugin.numa_hints and offered.all()),
         device_class=resources.device_class(pool) if publisher.interface is Interface.DRA else None,
         dra=resolve_dra(pool) if publisher is NVIDIA_DRA else None,
     )

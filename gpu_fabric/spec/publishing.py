@@ -34,7 +34,7 @@ LAYOUTS = tuple(
     if sum(layout) <= BOARD_GPUS
 )
 
-_LONGEST_BASE_NAME = 63 - len("-nvswitch")
+LONGEST_RESOURCE_NAME = 63  # after the domain
 _LONGEST_DOMAIN = 253 - len("requests.")  # a quota names the resource with this prefix
 _RESERVED_NAME = "is reserved by Kubernetes; use a domain of your own, such as example.com/h100"
 _LONG_DOMAIN = f"has a domain of more than {_LONGEST_DOMAIN} characters; shorten it"
@@ -84,10 +84,10 @@ def _checked_partitions(value: object) -> object:
 ResourceName = Annotated[
     str,
     Text(
-        rf"{DNS_NAME_PATTERN}/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,{_LONGEST_BASE_NAME - 2}}}[A-Za-z0-9])?",
+        rf"{DNS_NAME_PATTERN}/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,{LONGEST_RESOURCE_NAME - 2}}}[A-Za-z0-9])?",
         317,
-        f"is not a resource name; write it like example.com/h100, with at most {_LONGEST_BASE_NAME} characters "
-        "after /, which leaves room for suffixes such as -nvswitch",
+        f"is not a resource name; write it like example.com/h100, "
+        f"with at most {LONGEST_RESOURCE_NAME} characters after /",
     ),
     AfterValidator(_checked_resource_name),
 ]
@@ -129,6 +129,8 @@ class DevicePluginSettings(Model):
     """The extended resource's name in a VM pool. The default is gpu-fabric.io/<pool>."""
     partitions: Annotated[_Partitions, OnChange.DRAIN, RESOLVED, OUTPUT] = "flexible"
     """In shared mode: `flexible` for any free partition on demand, or a fixed layout, largest first: [4, 2, 1, 1]."""
+    numa_hints: Annotated[bool | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
+    """VM pools: tell the kubelet each GPU's NUMA node, for its Topology Manager policy. Unset means off."""
     version: Annotated[_Version | None, OnChange.LIVE, OUTPUT] = None
     """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
     image: Annotated[Image | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None

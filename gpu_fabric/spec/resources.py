@@ -1,11 +1,12 @@
 """The names under which a pool's GPUs are asked for."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpu_fabric.spec import names, roles
 from gpu_fabric.spec.pool_keys import PoolKeys
-from gpu_fabric.spec.publishing import PARTITION_SIZES
+from gpu_fabric.spec.publishing import LONGEST_RESOURCE_NAME, PARTITION_SIZES
 
 __all__ = [
     "DRA_DRIVER",
@@ -69,8 +70,18 @@ def reserved(pool: PoolKeys) -> Resources:
     if pool.workload == "container" or pool.device_plugin.enabled is False:
         return Resources(None, {}, None, None, None)
     base = base_name(pool)
-    partitions = {size: f"{base}-x{size}" for size in PARTITION_SIZES}
-    return Resources(base, partitions, f"{base}-slots", f"{base}-nvswitch", f"{base}-audio")
+    partitions = {size: _suffixed(base, f"x{size}") for size in PARTITION_SIZES}
+    return Resources(base, partitions, _suffixed(base, "slots"), _suffixed(base, "nvswitch"), _suffixed(base, "audio"))
+
+
+def _suffixed(base: str, suffix: str) -> str:
+    """`<base>-<suffix>`. Where that is too long for Kubernetes, a digest stands for the end of the base."""
+    domain, _, name = base.partition("/")
+    room = LONGEST_RESOURCE_NAME - len(f"-{suffix}")
+    if len(name) > room:
+        digest = f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        name = name[: room - len(digest)] + digest
+    return f"{domain}/{name}-{suffix}"
 
 
 def resources(pool: PoolKeys) -> Resources:

@@ -85,6 +85,10 @@ def _parameters(signature):
     return order, defaults | {stars: "" for stars, given in (("*", parsed.vararg), ("**", parsed.kwarg)) if given}
 
 
+# By digest, a released pattern and the one that takes all it took. Nothing can work that out, so each is listed.
+_WIDER_PATTERNS = {"50a1c1": "c701a3"}  # resourceName: 63 characters after the slash, up from 54
+
+
 def _allows_as_much(old, new):
     """A limit may be eased or lifted, and none added. Every other word must stay."""
     before, after = (dict(word.partition("=")[::2] for word in about.split()) for about in (old, new))
@@ -93,7 +97,7 @@ def _allows_as_much(old, new):
         "max": lambda was, now: float(now) >= float(was),
         "min": lambda was, now: float(now) <= float(was),
         "of": lambda was, now: set(was.split("|")) <= set(now.split("|")),
-        "pattern": lambda was, now: was == now,
+        "pattern": lambda was, now: now in (was, _WIDER_PATTERNS.get(was)),
     }
     kept = all(after.get(word) == value for word, value in before.items() if word not in eased)
     limits = all(word in before and eased[word](before[word], now) for word, now in after.items() if word in eased)

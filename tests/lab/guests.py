@@ -8,6 +8,7 @@ from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
 FIXED = SHARED | {"devicePlugin": {"partitions": [4, 2, 2]}}
 GRACE = {"nodeImage": {"os": "ubuntu", "cpu": "grace"}}
+GH200 = {"devices": {"ids": ["10de:2342"]}}
 DRA = SHARED | {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
 
 

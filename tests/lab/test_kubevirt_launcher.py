@@ -70,7 +70,7 @@ def test_overcommit_shrinks_the_request_unless_the_vm_has_its_own():
     board, overcommit = without_request(**BOARD), {"developerConfiguration": {"memoryOvercommit": 150}}
     assert compute(launcher_pod(board, overcommit))["resources"]["requests"]["memory"] == "93240776021"
     # From KubeVirt's source: a request counts whole, and adds a 512th of itself, rounded up to kB first.
-    board["spec"]["domain"]["resources"] = {"requests": {"memory": "128Gi"}}
+    board = instance(**BOARD)
     expected = 128 * 2**30 + 1614807040 + 268435457
     assert compute(launcher_pod(board, overcommit))["resources"]["requests"]["memory"] == str(expected)
 

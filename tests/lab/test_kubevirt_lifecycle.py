@@ -146,3 +146,31 @@ def test_the_api_server_refuses_switches_without_their_gate(lab, configure):
         Guest(lab, "board", gpus=8, nvswitches=4)
     configure(gates("HostDevices"))
     Guest(lab, "board", gpus=8, nvswitches=4).until("Running")
+
+
+def test_overcommit_breaks_huge_pages_only_for_a_vm_without_its_own_request(lab, configure):
+    configure({"developerConfiguration": {"memoryOvercommit": 150}})
+    keys = {"memory": "32Gi", "hugepageSize": "1Gi"}
+    ours, bare = Guest(lab, "pages", **keys), Guest(lab, "bare", runStrategy="Halted", **keys)
+    bare.patch(VM, {"spec": {"runStrategy": "Always", "template": {"spec": {"domain": {"resources": None}}}}})
+    bare.until("Starting", saying="22906492245 is not positive integer multiple of hugepages-1Gi")
+    (pod,) = wait_for(ours.pods, "the launcher pod")
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["hugepages-1Gi"] == "32Gi"
+
+
+def test_a_vm_with_too_many_cpus_gets_a_pod_and_no_guest(lab, configure):
+    configure({"developerConfiguration": {"cpuAllocationRatio": 100}})
+    guest = Guest(lab, "wide", cpus=256)
+    guest.until("Starting", saying="256 possible CPUs")
+    assert guest.get(VMI)["status"]["phase"] == "Scheduled"
+
+
+def test_a_vm_of_the_first_release_keeps_running_when_it_gains_a_request_and_sockets(lab):
+    guest = Guest(lab, "upgraded", runStrategy="Halted")
+    released = {"resources": None, "cpu": {"sockets": None, "maxSockets": None}}
+    guest.patch(VM, {"spec": {"runStrategy": "Always", "template": {"spec": {"domain": released}}}})
+    assert "RestartRequired" not in str(guest.until("Running"))
+    before = guest.get(VMI)
+    guest.patch(VM, {"spec": machine(name="upgraded")["spec"]})
+    guest.until("Running", saying="RestartRequired")
+    assert guest.get(VMI) == before

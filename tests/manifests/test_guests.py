@@ -7,12 +7,15 @@ from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.manifests.guest.vm import kata_pod_spec, virtual_machine_objects
 from gpu_fabric.spec import SpecError
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
+from gpu_fabric.spec.resources import reserved
 from tests.manifests.schemas import check_vm
 from tests.spec.declarations import SHARED, dra_pool, kata, pool, vm
 
 FIXED = pool(devicePlugin={"partitions": [4, 2, 1, 1]}, **SHARED)
 GRACE = pool(nodeImage={"os": "ubuntu", "cpu": "grace"})
 KATA = pool(workload="kata")
+GH200 = {"devices": {"ids": ["10de:2342"]}}
+H100 = {"devices": {"ids": ["10de:2330"]}}
 EVERYTHING = {
     "name": "trainer",
     "namespace": "team",
@@ -44,6 +47,7 @@ def instance(on, **keys):
         (FIXED, {"gpus": 4, "hugepageSize": "2Mi"}),
         (dra_pool(**SHARED), {"gpus": 2} | EVERYTHING),
         (GRACE, {}),
+        (pool(**GH200), {"hugepageSize": "512Mi"}),
     ],
 )
 def test_a_vm_passes_kubevirts_schemas(upstream, on, keys):
@@ -59,7 +63,7 @@ def test_those_schemas_catch_a_misspelt_field(upstream):
 
 def test_a_vm_can_map_large_bars_and_never_blocks_a_drain():
     spec = instance(pool(), gpus=2)
-    assert spec["domain"]["cpu"] == {"model": "host-passthrough", "cores": 8}
+    assert spec["domain"]["cpu"] == {"model": "host-passthrough", "cores": 8, "sockets": 1, "maxSockets": 1}
     assert spec["domain"]["memory"] == {"guest": "32Gi"}
     assert spec["domain"]["machine"] == {"type": "q35"}
     assert spec["domain"]["firmware"] == {"bootloader": {"efi": {"secureBoot": False}}}
@@ -73,6 +77,36 @@ def test_a_vm_on_arm_gets_that_machine_type():
     assert (spec["architecture"], spec["domain"]["machine"]["type"]) == ("arm64", "virt")
 
 
+@pytest.mark.parametrize(("keys", "page"), [({}, "2Mi"), ({"numaPinning": True}, "1Gi")])
+def test_a_vm_on_a_grace_gpu_has_what_kubevirt_needs_to_convert_it(keys, page):
+    spec = instance(pool(**GH200), **keys)
+    assert (spec["architecture"], spec["domain"]["machine"]["type"]) == ("arm64", "virt")
+    assert spec["domain"]["cpu"]["dedicatedCpuPlacement"] is True
+    assert spec["domain"]["cpu"]["numa"] == {"guestMappingPassthrough": {}}
+    assert spec["domain"]["memory"]["hugepages"] == {"pageSize": page}
+
+
+@pytest.mark.parametrize(
+    "on", [GRACE, dra_pool(**GH200), pool(devices={"ids": ["10de:31c2"]})], ids=["no-id", "dra", "gb300"]
+)
+def test_a_vm_is_not_pinned_where_kubevirt_sees_no_grace_gpu(on):
+    spec = instance(on)
+    assert (spec["architecture"], "dedicatedCpuPlacement" in spec["domain"]["cpu"]) == ("arm64", False)
+
+
+def test_the_selector_that_kubevirt_reads_last_is_one_that_it_knows_as_grace():
+    entries = pool_output(pool(devices={"ids": ["10de:2342", "10de:2345"]}))["kubevirt"]["pciHostDevices"]
+    assert [each["pciVendorSelector"] for each in entries if each["resourceName"] == "gpu-fabric.io/hgx"] == [
+        "10DE:2342"
+    ]
+
+
+def test_more_than_255_cpus_are_warned_of_on_amd64():
+    (warning,) = vm(pool(), cpus=256).warnings()
+    assert (warning.path, "at most 255" in warning.message) == (("cpus",), True)
+    assert [*vm(pool(), cpus=255).warnings(), *vm(GRACE, cpus=256).warnings()] == []
+
+
 def test_numa_pinning_sets_all_three_things_that_it_needs():
     domain = instance(pool(), numaPinning=True)["domain"]
     assert domain["cpu"]["dedicatedCpuPlacement"] is True
@@ -83,16 +117,16 @@ def test_numa_pinning_sets_all_three_things_that_it_needs():
 @pytest.mark.parametrize(
     ("on", "name", "resources"),
     [
-        (pool(), "gpu-fabric.io/hgx", None),
+        (pool(), "gpu-fabric.io/hgx", {}),
         (pool(**SHARED), "gpu-fabric.io/hgx-x2", {"limits": {"gpu-fabric.io/hgx-slots": "2"}}),
-        (FIXED, "gpu-fabric.io/hgx-x2", None),
+        (FIXED, "gpu-fabric.io/hgx-x2", {}),
     ],
 )
 def test_a_vm_asks_for_what_its_pool_offers(on, name, resources):
     assert list(virtual_machine_objects(vm(on, gpus=2), "vm")) == ["virtual-machine"]
     domain = instance(on, gpus=2)["domain"]
     assert domain["devices"]["gpus"] == [{"name": "gpu0", "deviceName": name}, {"name": "gpu1", "deviceName": name}]
-    assert domain.get("resources") == resources
+    assert domain["resources"] == {"requests": {"memory": "32Gi"}} | resources
 
 
 def test_switches_and_audio_are_host_devices():
@@ -103,6 +137,55 @@ def test_switches_and_audio_are_host_devices():
 def test_a_whole_board_without_its_switches_is_warned_of():
     assert "get no NVLink" in str(*vm(pool(), gpus=8).warnings())
     assert [*vm(pool(), gpus=8, nvswitches=4).warnings(), *vm(pool(**SHARED), gpus=8).warnings()] == []
+
+
+@pytest.mark.parametrize(
+    "guest",
+    [
+        vm(pool(**H100), gpus=2),
+        vm(pool(**H100), gpus=7, nvswitches=4),
+        vm(pool(**H100), gpus=8, nvswitches=2),
+        vm(dra_pool(**H100), gpus=8),
+        kata(pool(workload="kata", **H100), gpus=2),
+    ],
+)
+def test_part_of_an_hgx_board_is_told_that_cuda_will_not_start(guest):
+    (warning,) = guest.warnings()
+    assert "error 802" in warning.message
+    assert "NVreg_NvLinkDisable=1" in warning.message
+
+
+@pytest.mark.parametrize(
+    "guest",
+    [
+        vm(pool(**H100)),
+        vm(pool(**H100), gpus=8, nvswitches=4),
+        vm(pool(**H100, **SHARED), gpus=2),
+        vm(pool(devices={"ids": ["10de:2331"]}), gpus=2),
+    ],
+)
+def test_shapes_that_nvidia_supports_get_no_warning(guest):
+    assert list(guest.warnings()) == []
+
+
+@pytest.mark.parametrize("length", [54, 55, 60, 61, 63])
+def test_a_long_resource_name_is_kept_and_the_names_made_from_it_fit(length):
+    base, sibling = (f"nvidia.com/{'G' * (length - 1)}{last}" for last in "AB")
+    names, others = (reserved(pool(devicePlugin={"resourceName": name})) for name in (base, sibling))
+    assert names.gpus == base
+    assert max(len(name.partition("/")[2]) for name in names.all()) == 63
+    assert len({*names.all(), *others.all()}) == 16
+    assert (names.nvswitches == f"{base}-nvswitch") == (length <= 54)
+    assert (names.partitions[2] == f"{base}-x2") == (length <= 60)
+
+
+def test_a_shortened_name_never_changes():
+    base = "nvidia.com/GB202GL_RTX_PRO_6000_BLACKWELL_MAXQ_WORKSTATION_EDITION"
+    assert pool_output(pool(devicePlugin={"resourceName": base}))["resources"] == {
+        "gpus": base,
+        "audio": f"{base}-audio",
+        "nvswitches": "nvidia.com/GB202GL_RTX_PRO_6000_BLACKWELL_MAXQ_WORKSTATI-66c04b6b-nvswitch",
+    }
 
 
 def test_by_dra_each_gpu_has_its_own_request_in_one_partition():
@@ -190,3 +273,12 @@ def test_a_kata_pod_asks_for_what_its_pool_offers(on, keys, devices):
     assert spec["runtimeClassName"] == "kata-qemu-nvidia-gpu"
     assert spec["nodeSelector"] == {"example.com/pool": "hgx"}
     assert spec["containers"][0]["resources"] == {"limits": {"cpu": "2", "memory": "8Gi", **devices}}
+
+
+def test_on_arm_a_kata_pod_gets_the_only_class_that_is_installed_there():
+    on = pool(workload="kata", **GH200)
+    assert kata_pod_spec(kata(on))["runtimeClassName"] == "kata-qemu-nvidia-gpu-runtime-rs"
+    assert list(kata(on).warnings()) == []
+    given = kata(on, runtimeClassName="kata-qemu-nvidia-gpu")
+    assert kata_pod_spec(given)["runtimeClassName"] == "kata-qemu-nvidia-gpu"
+    assert "amd64 only" in str(*given.warnings())

@@ -86,7 +86,7 @@ def test_the_schema_lists_exactly_the_layouts_that_fit_a_board():
         ({"partitions": [1] * 100_000}, "has 100000 partitions"),
         ({"resourceName": "h100"}, "write it like example.com/h100"),
         ({"resourceName": "example.com/a'b"}, "is not a resource name"),
-        ({"resourceName": "example.com/" + "a" * 55}, "at most 54 characters"),
+        ({"resourceName": "example.com/" + "a" * 64}, "at most 63 characters"),
         ({"resourceName": "a" * 245 + "/b"}, "more than 244 characters"),
         ({"resourceName": "gpu.kubernetes.io/h100"}, "is reserved by Kubernetes"),
         ({"version": "0.20"}, "write all three numbers"),

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Object
-from gpu_fabric.lab.kubevirt.configuration import has_gate, permitted_devices
+from gpu_fabric.lab.kubevirt.configuration import has_gate
+from gpu_fabric.lab.kubevirt.domain import has_grace_gpu, maps_numa
 from gpu_fabric.lab.kubevirt.launcher import MACHINE_TYPES
 from gpu_fabric.lab.kubevirt.objects import is_deleting
 from gpu_fabric.lab.kubevirt.resources import amount, host_devices, is_dedicated
 
 _RUN_STRATEGIES = ("Always", "RerunOnFailure", "Once", "Manual", "Halted")
-_GRACE_SELECTORS = ("10DE:2342", "10DE:2348", "10DE:2941")
 _GRACE_GATES = ("GraceIOVirtualization", "PCINUMAAwareTopology", "IOMMUFD")
 _MOST_USER_DATA_BYTES = 2048
 
@@ -54,12 +54,12 @@ def _of_devices(spec: Object, configuration: Object) -> Iterator[str]:
 
 
 def _of_grace(spec: Object, configuration: Object) -> Iterator[str]:
-    """KubeVirt knows a Grace GPU by its selector, even where someone else provides the resource."""
-    selectors = permitted_devices(configuration) or {}
-    if any(selectors.get(each.get("deviceName", ""), "").upper() in _GRACE_SELECTORS for each in host_devices(spec)):
+    if has_grace_gpu(spec, configuration):
         yield from (f"a Grace GPU needs the feature gate {g}" for g in _GRACE_GATES if not has_gate(configuration, g))
         if spec.get("architecture") != "arm64" or not is_dedicated(spec):
             yield "a Grace GPU needs the architecture arm64 and dedicatedCpuPlacement"
+        if not spec["domain"].get("machine", {}).get("type", "virt").startswith("virt"):
+            yield "a Grace GPU needs the machine type virt"
 
 
 def _of_guest(spec: Object) -> Iterator[str]:
@@ -73,7 +73,9 @@ def _of_guest(spec: Object) -> Iterator[str]:
         yield "it asks for no memory; set memory.guest"
     if page and size % page:
         yield f"its memory is not a multiple of the page size {memory['hugepages']['pageSize']}"
-    if "guestMappingPassthrough" in domain.get("cpu", {}).get("numa", {}) and not (page and is_dedicated(spec)):
+    if 0 < domain.get("cpu", {}).get("maxSockets", 0) < domain.get("cpu", {}).get("sockets", 0):
+        yield "it has more sockets than maxSockets"
+    if maps_numa(spec) and not (page and is_dedicated(spec)):
         yield "guestMappingPassthrough needs huge pages and dedicatedCpuPlacement"
     for volume in spec.get("volumes", ()):
         if len(volume.get("cloudInitNoCloud", {}).get("userData", "").encode()) > _MOST_USER_DATA_BYTES:

@@ -2,7 +2,7 @@
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError, Object
-from gpu_fabric.lab.kubevirt import objects
+from gpu_fabric.lab.kubevirt import domain, objects
 from gpu_fabric.lab.kubevirt.launcher import LaunchError, launcher_pod
 from gpu_fabric.lab.kubevirt.objects import has_ended, is_deleting, phase
 
@@ -23,7 +23,7 @@ def reconcile(api: Api, instance: Object, pod: Object | None, configuration: Obj
             failure = f"failed to render launch manifest: {error}"
         except ApiError as error:
             failure = f"failed to create virtual machine pod: {error}"
-    wanted = instance | {"status": _status(instance, pod, failure)}
+    wanted = instance | {"status": _status(instance, pod, failure, configuration)}
     if has_ended(instance) and pod is None:
         wanted = objects.with_finalizer(wanted, objects.INSTANCE_FINALIZER, False)
     if has_ended(instance) and not owned:
@@ -37,8 +37,12 @@ def has_run(instance: Object) -> bool:
     return "nodeName" in instance.get("status", {})
 
 
-def _status(instance: Object, pod: Object | None, failure: str | None) -> Object:
+def _status(instance: Object, pod: Object | None, failure: str | None, configuration: Object) -> Object:
     status: Object = instance.get("status", {}) | {"phase": _next_phase(instance, pod)}
+    reason = "FailedCreate"
+    starting = status["phase"] == "Running" and phase(instance) != "Running"
+    if starting and (failure := domain.start_failure(instance["spec"], configuration)):
+        status["phase"], reason = "Scheduled", "Synchronizing with the Domain failed."
     if pod and status["phase"] == "Running":
         status["nodeName"] = pod["spec"]["nodeName"]
     ready = status["phase"] == "Running" and pod is not None and not is_deleting(pod)
@@ -46,9 +50,7 @@ def _status(instance: Object, pod: Object | None, failure: str | None) -> Object
     if (scheduled := objects.conditions(pod).get("PodScheduled", {})).get("status") == "False":
         status["conditions"].append({key: scheduled.get(key, "") for key in ("type", "status", "reason", "message")})
     if failure:
-        status["conditions"].append(
-            {"type": "Synchronized", "status": "False", "reason": "FailedCreate", "message": failure}
-        )
+        status["conditions"].append({"type": "Synchronized", "status": "False", "reason": reason, "message": failure})
     return status
 
 
@@ -56,9 +58,9 @@ def _next_phase(instance: Object, pod: Object | None) -> str:
     match phase(instance):
         case "" | "Pending":
             return "Scheduling" if pod else "Failed" if is_deleting(instance) else "Pending"
-        case "Scheduling" if pod is None or is_deleting(pod) or has_ended(pod):
+        case "Scheduling" | "Scheduled" if pod is None or is_deleting(pod) or has_ended(pod):
             return "Failed"
-        case "Scheduling" if phase(pod) == "Running" and not is_deleting(instance):
+        case "Scheduling" | "Scheduled" if phase(pod) == "Running" and not is_deleting(instance):
             return "Running"
         case "Running" if pod is None:  # the guest was asked to shut down, and did
             return "Succeeded"

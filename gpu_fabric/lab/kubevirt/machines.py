@@ -75,6 +75,8 @@ def _status(machine: Object, before: Object, instance: Object | None, failure: s
     conditions = {"Ready": {"type": "Ready", "status": "False"}} | objects.conditions(instance)
     if failure:
         conditions["Failure"] = {"type": "Failure", "status": "True", "reason": "FailedCreate", "message": failure}
+    if instance and not has_ended(instance) and instance["spec"] != machine["spec"]["template"]["spec"]:
+        conditions["RestartRequired"] = {"type": "RestartRequired", "status": "True"}
     status: Object = before | {
         "created": instance is not None,
         "ready": conditions["Ready"]["status"] == "True",

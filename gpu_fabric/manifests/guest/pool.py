@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from gpu_fabric import hardware
 from gpu_fabric.manifests import kubevirt
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.plan.resolve import resolve
@@ -21,13 +22,17 @@ def pool_output(pool: PoolSpec) -> Object:
     offered = asdict(group.resources)
     offered["partitions"] = {str(size): name for size, name in offered["partitions"].items()}
     offered["gpus"] = group.publisher.fixed_resource or offered["gpus"]
+    ids = group.devices.ids
+    on_arm = hardware.all_on_grace(ids) or (pool.node_image is not None and pool.node_image.is_arm)
+    traits = {"hgx": any(gpu.on_hgx for gpu in hardware.known_gpus(ids).values()), "grace": kubevirt.grace_ids(group)}
     return {
         "formatVersion": FORMAT_VERSION,
         "name": pool.name,
         "workload": pool.workload,
         "publisher": group.publisher.name,
         "fabricMode": group.fabric_mode,
-        "architecture": "arm64" if pool.node_image is not None and pool.node_image.is_arm else "amd64",
+        "architecture": "arm64" if on_arm else "amd64",
+        **{key: True for key, holds in traits.items() if holds},
         # Not the controller's pool label: an autoscaler knows only the labels that a node is born with.
         "nodeSelector": dict(pool.node_selector),
         "tolerations": [dict(_GPU_TAINT)],

@@ -61,7 +61,7 @@ def kata_pod_spec(pod: KataPodSpec) -> Object:
     container: Object = {"name": "main", "image": pod.image, "resources": {"limits": limits}}
     if pod.command:
         container["command"] = list(pod.command)
-    spec = _scheduling(pod) | {"runtimeClassName": pod.runtime_class_name, "containers": [container]}
+    spec = _scheduling(pod) | {"runtimeClassName": pod.runtime_class, "containers": [container]}
     if pod.image_pull_secret:
         spec["imagePullSecrets"] = [{"name": pod.image_pull_secret}]
     return spec
@@ -98,10 +98,13 @@ def _claim(vm: VirtualMachineSpec) -> Object:
 def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
     domain: Object = {
         # UEFI firmware sizes the 64-bit PCI window, which large BARs need, by the real CPU's address width.
-        "cpu": {"model": "host-passthrough", "cores": vm.cpu_count},
+        # Without maxSockets KubeVirt adds spare sockets for hotplug, and above 255 possible CPUs the VM cannot start.
+        "cpu": {"model": "host-passthrough", "cores": vm.cpu_count, "sockets": 1, "maxSockets": 1},
         "machine": {"type": "virt" if vm.pool.architecture == "arm64" else "q35"},
         "firmware": {"bootloader": {"efi": {"secureBoot": False}}},
         "memory": {"guest": vm.memory_size},
+        # vfio pins all of it, so the cluster's memoryOvercommit must not shrink the request.
+        "resources": {"requests": {"memory": vm.memory_size}},
         "devices": {
             "disks": [{"name": name, "disk": {"bus": "virtio"}} for name in disks],
             "interfaces": [{"name": "default", "masquerade": {}}],
@@ -110,10 +113,10 @@ def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
     }
     if vm.page_size:
         domain["memory"]["hugepages"] = {"pageSize": vm.page_size}
-    if vm.numa_pinning:
+    if vm.pinned:
         domain["cpu"] |= {"dedicatedCpuPlacement": True, "numa": {"guestMappingPassthrough": {}}}
     if vm.pool.resources.counter:
-        domain["resources"] = {"limits": {vm.pool.resources.counter: str(vm.gpus)}}
+        domain["resources"]["limits"] = {vm.pool.resources.counter: str(vm.gpus)}
     return domain
 
 

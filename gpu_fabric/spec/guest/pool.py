@@ -88,6 +88,10 @@ class PoolOutput(_Exported):
     """Fabric Manager's mode."""
     architecture: Annotated[Literal["amd64", "arm64"], OnChange.NONE, OUTPUT] = "amd64"
     """The nodes' CPU architecture."""
+    hgx: Annotated[bool, OnChange.NONE, OUTPUT] = False
+    """Whether the pool selects an HGX board's GPUs by their ID."""
+    grace: Annotated[bool, OnChange.NONE, OUTPUT] = False
+    """Whether KubeVirt treats its GPUs as Grace's, and so needs every VM pinned."""
     node_selector: Annotated[Labels, OnChange.NONE, LABELS_OUTPUT]
     """The labels of the pool's nodes."""
     tolerations: Annotated[tuple[Toleration, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=64)

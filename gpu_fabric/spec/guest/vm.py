@@ -21,12 +21,14 @@ from gpu_fabric.spec.guest.pool import Labels, PoolOutput, Toleration
 from gpu_fabric.spec.publishing import BOARD_GPUS, PARTITION_SIZES
 
 NVIDIA_KATA_RUNTIME = "kata-qemu-nvidia-gpu"
+_NVIDIA_KATA_RUST_RUNTIME = f"{NVIDIA_KATA_RUNTIME}-runtime-rs"  # the only one that kata-deploy has for arm64
 
 _CPUS_PER_GPU = 4
 _GIB_PER_GPU = 16
 _MIB_BY_UNIT = {"Mi": 1, "Gi": 1024, "Ti": 1024 * 1024}
 _LONGEST_USER_DATA = 2048  # KubeVirt's limit, in bytes
 _HOPPER_SWITCHES = 4
+_MOST_CPUS_WITHOUT_VIOMMU = 255
 _TOOL_BY_WORKLOAD = {"kubevirt": "GpuVirtualMachine", "kata": "kata_pod", "container": "an ordinary pod"}
 _PLACEHOLDER_POOL = {
     "name": PLACEHOLDER,
@@ -90,9 +92,24 @@ class _Guest(Model):
 
     def warnings(self) -> Iterator[Problem]:
         """What is allowed but may surprise."""
-        if self.gpus == BOARD_GPUS and not self.nvswitches and self.pool.resources.nvswitches:
-            advice = "is unset, so eight GPUs of an HGX board get no NVLink; ask for its 4 switches (6 with A100s)"
+        pool = self.pool
+        if self.gpus == BOARD_GPUS and not self.nvswitches and pool.resources.nvswitches:
+            advice = (
+                "is unset, so eight GPUs of an HGX board get no NVLink, and CUDA fails with error 802; "
+                "ask for its 4 switches (6 with A100s)"
+            )
             yield Problem(("nvswitches",), advice)
+        elif pool.hgx and pool.fabric_mode == "full-passthrough" and self.gpus > 1 and not self._has_whole_board:
+            advice = (
+                f"is not a whole board of pool {pool.name}, so if that has NVSwitches, CUDA fails with error 802; "
+                f"ask for {BOARD_GPUS} GPUs with their switches, for one GPU and load its driver with "
+                "NVreg_NvLinkDisable=1, or use a pool in mode shared-nvswitch"
+            )
+            yield Problem(("gpus",), advice, self.gpus)
+
+    @property
+    def _has_whole_board(self) -> bool:
+        return self.gpus >= BOARD_GPUS and self.nvswitches >= _HOPPER_SWITCHES
 
     def _pool_problems(self, workload: str) -> Iterator[Problem]:
         pool = self.pool
@@ -147,13 +164,27 @@ class VirtualMachineSpec(_Guest):
     run_strategy: Annotated[Literal["Always", "RerunOnFailure", "Manual", "Halted"], OnChange.NONE, OUTPUT] = "Always"
     """When KubeVirt runs the VM. The first two try again after a failed start."""
     numa_pinning: Annotated[bool, OnChange.NONE, OUTPUT] = False
-    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes."""
-    hugepage_size: Annotated[Literal["1Gi", "2Mi"] | None, OnChange.NONE, OUTPUT] = None
-    """Back the memory with huge pages of this size. The default is none, or 1Gi with `numaPinning`."""
+    """Give the VM dedicated cores and huge pages, and show it their NUMA nodes. A VM on Grace always has them."""
+    hugepage_size: Annotated[Literal["1Gi", "2Mi", "512Mi", "16Gi"] | None, OnChange.NONE, OUTPUT] = None
+    """Back the memory with huge pages of this size. The default is 1Gi with `numaPinning`, else 2Mi on Grace."""
+
+    @property
+    def pinned(self) -> bool:
+        return self.numa_pinning or self.pool.grace
 
     @property
     def page_size(self) -> str | None:
-        return self.hugepage_size or ("1Gi" if self.numa_pinning else None)
+        # An arm64 kernel has 2Mi pages whatever its base page size, and 1Gi pages only where that is 4K.
+        return self.hugepage_size or ("1Gi" if self.numa_pinning else "2Mi" if self.pinned else None)
+
+    def warnings(self) -> Iterator[Problem]:
+        yield from super().warnings()
+        if self.pool.architecture == "amd64" and self.cpu_count > _MOST_CPUS_WITHOUT_VIOMMU:
+            advice = (
+                "makes libvirt 10.10 and later add a virtual IOMMU with which QEMU refuses host devices; "
+                f"write at most {_MOST_CPUS_WITHOUT_VIOMMU}"
+            )
+            yield Problem(("cpus",), advice, self.cpu_count)
 
     def problems(self) -> Iterator[Problem]:
         yield from self._pool_problems("kubevirt")
@@ -181,13 +212,24 @@ class KataPodSpec(_Guest):
     """The container's image."""
     command: Annotated[tuple[str, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=256)
     """The container's command. The default is the image's."""
-    runtime_class_name: Annotated[ObjectName, OnChange.NONE, OUTPUT] = NVIDIA_KATA_RUNTIME
-    """The RuntimeClass that kata-deploy created."""
+    runtime_class_name: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
+    """A RuntimeClass of kata-deploy's. The default is kata-qemu-nvidia-gpu, with -runtime-rs added on arm64."""
+
+    @property
+    def runtime_class(self) -> str:
+        on_arm = self.pool.architecture == "arm64"
+        return self.runtime_class_name or (_NVIDIA_KATA_RUST_RUNTIME if on_arm else NVIDIA_KATA_RUNTIME)
+
+    def warnings(self) -> Iterator[Problem]:
+        yield from super().warnings()
+        if self.pool.architecture == "arm64" and self.runtime_class == NVIDIA_KATA_RUNTIME:
+            advice = f"is a class that kata-deploy installs on amd64 only; write {_NVIDIA_KATA_RUST_RUNTIME}"
+            yield Problem(("runtimeClassName",), advice, self.runtime_class)
 
     def problems(self) -> Iterator[Problem]:
         yield from self._pool_problems("kata")
         known_mix = self.nvswitches == _HOPPER_SWITCHES and self.gpus in (0, BOARD_GPUS)
-        on_nvidia_guest = self.runtime_class_name.startswith(NVIDIA_KATA_RUNTIME)
+        on_nvidia_guest = self.runtime_class.startswith(NVIDIA_KATA_RUNTIME)
         if self.nvswitches and self.pool.resources.nvswitches and on_nvidia_guest and not known_mix:
             fix = (
                 f"with {self.gpus} GPUs panics NVIDIA's Kata guest, which takes {_HOPPER_SWITCHES} switches with "
