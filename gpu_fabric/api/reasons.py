@@ -318,6 +318,12 @@ class Reason(StrEnum):
         "The pool has Grace GPUs, and KubeVirt lacks feature gates without which their VMs do not start",
         "Turn them on, after reading what they do to other VMs",
     )
+    IOMMUFD_WITH_DRA = (
+        "IommufdWithDra",
+        "warning",
+        "KubeVirt's gate `IOMMUFD` is on, and this pool's DRA claims give a VM no iommufd device",
+        "Turn the gate off, or publish with the device plugin",
+    )
     GATE_DISABLED = (
         "GateDisabled",
         "warning",
