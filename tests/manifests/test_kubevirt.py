@@ -132,6 +132,28 @@ def test_a_disabled_gate_is_respected_and_reported():
     assert warning.startswith("GateDisabled: KubeVirt kubevirt/kubevirt has GPUsWithDRA in disabledFeatureGates")
 
 
+def with_gates(*names):
+    return resource({"configuration": {"developerConfiguration": {"featureGates": list(names)}}})
+
+
+def test_graces_gates_are_asked_for_and_never_set():
+    gh200 = pool(devices={"ids": ["10de:2342"]})
+    live = converged(with_gates("IOMMUFD"), [gh200])
+    assert gates(live) == ["IOMMUFD", "HostDevices"]
+    (warning,) = kubevirt_warnings(live, gh200)
+    assert warning.startswith("GraceGatesMissing: ")
+    assert "gates CPUManager, GraceIOVirtualization, PCINUMAAwareTopology, which" in warning
+    ready = with_gates("CPUManager", "GraceIOVirtualization", "IOMMUFD", "PCINUMAAwareTopology")
+    assert kubevirt_warnings(ready, gh200) == []
+    assert kubevirt_warnings(live, pool(workload="kata", devices={"ids": ["10de:2342"]})) == []
+
+
+def test_the_iommufd_gate_is_reported_to_a_dra_pool_alone():
+    (warning,) = kubevirt_warnings(with_gates("IOMMUFD"), dra_pool())
+    assert warning.startswith("IommufdWithDra: ")
+    assert kubevirt_warnings(with_gates("IOMMUFD"), pool()) == kubevirt_warnings(with_gates(), dra_pool()) == []
+
+
 def test_kubevirts_own_plugin_for_the_same_gpus_is_reported():
     built_in = {"pciVendorSelector": "10DE:2330", "resourceName": "nvidia.com/H100"}
     live = converged(resource({"configuration": {"permittedHostDevices": {"pciHostDevices": [NIC, built_in]}}}), POOLS)

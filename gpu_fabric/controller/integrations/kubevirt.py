@@ -21,7 +21,7 @@ from gpu_fabric.api.views.kubevirt import (
 )
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests import kubevirt
-from gpu_fabric.plan.publishers import RunBy
+from gpu_fabric.plan.publishers import Interface, RunBy
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -78,6 +78,19 @@ def _obstacles(live: KubeVirtView, pool: PoolSpec) -> Iterator[tuple[Reason, str
             advice = f"has {gate} in disabledFeatureGates, but this pool needs it; take it off that list"
             yield Reason.GATE_DISABLED, advice
     group = resolve(pool).primary
+    gates = list_at({"spec": live.spec}, *FEATURE_GATES)
+    if kubevirt.grace_ids(group) and (missing := [gate for gate in kubevirt.GRACE_GATES if gate not in gates]):
+        advice = (
+            f"lacks the feature gates {', '.join(missing)}, which VMs on Grace GPUs need, with KubeVirt 1.9 or later; "
+            "add them, but IOMMUFD only if every VM's node has /dev/iommu and the launcher has libvirt 12.2"
+        )
+        yield Reason.GRACE_GATES_MISSING, advice
+    if "IOMMUFD" in gates and group.workload == "kubevirt" and group.publisher.interface is Interface.DRA:
+        advice = (
+            "has the feature gate IOMMUFD, and this pool's claims grant IOMMU groups but no iommufd devices; "
+            "turn it off, or publish with the device plugin"
+        )
+        yield Reason.IOMMUFD_WITH_DRA, advice
     if group.binder == "none" or group.publisher.run_by is RunBy.USER:
         return
     for name, selector, external in live.pci_host_devices:
