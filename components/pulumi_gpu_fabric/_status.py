@@ -1,10 +1,12 @@
 """A component's `status` output, read once its pool has stopped changing. Errors in it fail the update."""
 
+import asyncio
 from typing import Any, TypeVar
 
 import pulumi
 
 from gpu_fabric.api.gpu_pool import SETTLED
+from gpu_fabric.api.reasons import Reason
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec.cluster import DeploymentOptions
 from pulumi_gpu_fabric import _objects
@@ -13,6 +15,9 @@ T = TypeVar("T")
 
 # The engine does not tell a program that it is run for a destroy or a refresh, where failing only gets in the way.
 _RUN_PROGRAM = "If this stopped `pulumi destroy` or `pulumi refresh`, run that with --run-program=false."
+# This very update may have restored what these miss, an instant ago and with no change of the pool to wait for.
+_MISSING = (Reason.CRD_MISSING, Reason.INCOMPLETE)
+_SECONDS_TO_NOTICE = 8
 
 
 def read(
@@ -27,8 +32,17 @@ def read(
     """The component's `status` output. It fails if the pool has."""
     if options.wait == "accepted" or _objects.only_renders(component):
         return created.id.apply(lambda _: {"phase": "Accepted"})
-    live = _objects.read(component, f"{prefix}-status", kind, created.id, secret=secret)
-    checked = pulumi.Output.all(live.metadata, live.status).apply(lambda both: _check(component, kind, *both))
+
+    def look(name: str, id_: pulumi.Output[str]) -> pulumi.Output[list[Any]]:
+        live = _objects.read(component, f"{prefix}-{name}", kind, id_, secret=secret)
+        return pulumi.Output.all(live.metadata, live.status)
+
+    def confirmed(both: list[Any]) -> pulumi.Input[list[Any]]:
+        if pulumi.runtime.is_dry_run() or not any(e.startswith(_MISSING) for e in (both[1] or {}).get("errors", ())):
+            return both
+        return look("status-again", created.id.apply(lambda id_: asyncio.sleep(_SECONDS_TO_NOTICE, id_)))
+
+    checked = look("status", created.id).apply(confirmed).apply(lambda both: _check(component, kind, *both))
     return pulumi.Output.unsecret(checked)
 
 

@@ -60,7 +60,8 @@ class Controller:
 
     @property
     def ready(self) -> bool:
-        return all(informer.current or informer.absent for informer in self._informers.values())
+        missing = self._missing_kinds()
+        return all(informer.current or informer.kind.name in missing for informer in self._informers.values())
 
     def stop(self) -> None:
         self._stopping = True
@@ -83,6 +84,10 @@ class Controller:
             informer.stop()
         self._election.resign()
 
+    def _missing_kinds(self) -> tuple[str, ...]:
+        ours = (each for each in self._informers.values() if each.kind.api_version == names.API_VERSION)
+        return tuple(each.kind.name for each in ours if each.absent)
+
     def _try_pass(self, writers: ThreadPoolExecutor) -> float | None:
         try:
             return self._pass(writers)
@@ -95,8 +100,8 @@ class Controller:
     def _pass(self, writers: ThreadPoolExecutor) -> float | None:
         """Reconcile once. Returns how soon to look again even if no event comes."""
         began = self._clock.monotonic()
+        missing = self._missing_kinds()
         views = {field: informer.objects() for field, informer in self._informers.items()}
-        missing = tuple(each.kind.name for each in self._informers.values() if each.absent and not each.current)
         snapshot = replace(snapshot_of(self._api, self._clock.time(), views), monotonic=began, missing_kinds=missing)
         result = self._reconciler.reconcile(snapshot, self._refused)
         planning = self._clock.monotonic() - began

@@ -18,7 +18,7 @@ _ABSENT_SECONDS = 10.0
 _MISSING_SECONDS = 1.0  # an update that restores a CRD reads the pools soon after
 _DELETE_SECONDS = 2.0
 # Short, since only the end of a watch tells a quiet server from one that is cut off.
-_WATCH_SECONDS = (15, 20)
+_WATCH_SECONDS = (25, 35)
 
 _T = TypeVar("_T")
 
@@ -31,7 +31,7 @@ class _Cached(NamedTuple):
 
 
 class Informer(Generic[_T]):
-    """A cache of one kind. It lists, then watches; after any break, or 30 s of silence, it lists again.
+    """A cache of one kind. It lists, then watches; after any break, or 45 s of silence, it lists again.
 
     Objects are keyed by name, or by namespace/name when the informer spans namespaces. Readers must not change them.
     `trim` makes what is kept of each, such as a view, and a change that it hides wakes nobody.

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from gpu_fabric.kube import kinds
@@ -64,6 +64,15 @@ class Pod:
         if process := self.process:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile its processes run no instruction, and its kubelet goes on probing them."""
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
 
     def _live(self) -> None:
         devices = self.node.devices

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from gpu_fabric.kube import kinds
+from gpu_fabric.kube.api import ApiError
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.lab.processes import PYTHON, wait_for
 from tests.compatibility import release, surface
@@ -119,6 +120,7 @@ def test_an_upgrade_is_paced_and_disturbs_nothing(tmp_path, changes):
             now = installation.live_surface([*PYTHON, "-m", "gpu_fabric"])
             assert surface.breaks(surface.load(surface.LIVE.read_text()), now) == [], surface.ADVICE
             check_that_the_old_grant_still_counts(installation, before["active partitions"]["shared"])
+            check_that_it_can_be_destroyed(installation)
 
 
 def check_that_the_old_grant_still_counts(installation, old_partition):
@@ -130,3 +132,13 @@ def check_that_the_old_grant_still_counts(installation, old_partition):
     lab.api.patch(kinds.VIRTUAL_MACHINE, "shared", {"spec": {"runStrategy": "Halted"}}, "default")
     wait_for(lambda: board.active() == [new_partition], "the old VM's partition to be freed")
     assert board.disturbed() == []
+
+
+def check_that_it_can_be_destroyed(installation):
+    """At the first try, although the namespace's guard is newer than the namespace in Pulumi's state."""
+    lab = installation.lab
+    with pytest.raises(ApiError, match="delete the pools first"):
+        lab.api.delete(kinds.NAMESPACE, "gpu-fabric", dryRun=["All"])
+    lab.stop_workload("later")
+    installation.stack.destroy()
+    assert lab.api.get(kinds.NAMESPACE, "gpu-fabric") is None

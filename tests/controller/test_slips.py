@@ -56,6 +56,12 @@ def test_the_driver_stays_when_its_label_is_lost(slip, during):
     assert "a" in world.objects["GpuPool"]
 
 
+def test_a_publishers_label_is_put_back_during_a_drain():
+    world = busy(DRA).declare(DRA | {"devices": {"ids": ["10de:2330"]}}).settle()
+    del world.labels("n1")[names.PUBLISHER_LABEL]
+    assert (world.settle().spec("n1")["intent"], len(world.pods("n1", "dra-driver"))) == ("Drain", 1)
+
+
 @pytest.mark.parametrize(
     ("keys", "kind", "name"),
     [

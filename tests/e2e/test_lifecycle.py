@@ -181,7 +181,7 @@ def test_a_second_stack_adds_a_pool(lab, join, second):
     assert len(on_vfio(lab, "desk-1")) % 4 == 0 < len(on_vfio(lab, "desk-1"))
 
 
-def test_destroy_waits_for_other_stacks_but_not_for_a_dead_node(lab, owner, second, original_drivers):
+def test_destroy_waits_for_other_stacks_and_lets_a_dead_node_go(lab, owner, second, original_drivers):
     lab.add_node("dead", "hgx-h100", HGX)
     settled(lab, "renamed", ready=2)
     lab.set_reachable("dead", False)
@@ -193,6 +193,8 @@ def test_destroy_waits_for_other_stacks_but_not_for_a_dead_node(lab, owner, seco
     wait_for(lambda: any("other stacks declare: desk" in str(line) for line in output), "the destroy to name the pool")
     assert on_vfio(lab, "desk-1")
     assert lab.pods("controller")
+    assert lab.api.get(kinds.GPU_NODE, "dead"), "the outage was timed by the node's clock"
+    lab.api.delete(kinds.GPU_NODE, "dead")  # in place of waiting 5 minutes
 
     second.destroy()
     destroy.join()

@@ -28,6 +28,9 @@ def update(
     """
     phase = state.phase if intent == state.intent else None
     driver, publisher = state.placed_driver, state.placed_publisher
+    is_here = any(pod.daemon_set == pool.publisher_daemon_set for pod in state.pods_of(*PUBLISHER_COMPONENTS))
+    if publisher is None and is_here and state.report.phase not in ("Idle", "Released"):
+        publisher = pool.publisher_daemon_set  # someone else took the label off, and its workloads need it to end
     if intent == "Serve":
         driver = pool.driver_daemon_set
         alone = all(pod.daemon_set == pool.publisher_daemon_set for pod in state.pods_of(*PUBLISHER_COMPONENTS))
