@@ -4,9 +4,11 @@ from gpu_fabric.spec import names
 
 CONTAINER_DRIVER_ROOT = names.CONTAINER_DRIVER_ROOT
 DAEMONS_STATUS = "/run/nvidia/validations/.driver-daemons-status"
+DRIVER_DIGEST = "/run/nvidia/nvidia-driver.state"  # the DRIVER_CONFIG_DIGEST of the modules that are loaded
 
 # Below the driver's root.
 CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+SETUP_COPY = "/usr/share/nvidia/nvswitch/gpu-fabric.json"  # beside the file whose original it holds
 NVIDIA_SMI = "/usr/bin/nvidia-smi"
 FABRIC_MANAGER = "/usr/bin/nv-fabricmanager"
 

@@ -5,11 +5,25 @@ GPU_FABRIC_ROOT is unset on a node; the lab sets it to a simulated host's tree.
 
 from gpu_fabric.fabric import paths
 
-_PRELUDE = f"""\
+# Whether a VM has a GPU open on a board with partitions. vfio enables and wakes a device only for that long.
+_VM_RUNS = f"""\
 root="${{GPU_FABRIC_ROOT:-}}"
+vm_runs() {{
+  [ -e "$root{paths.ACTIVE_RECORD}" ] || [ -e "$root{paths.STATE_FILE}" ] || return 1
+  for gpu in "$root"/sys/bus/pci/drivers/*vfio*/*:*; do
+    grep -qsx 0x10de "$gpu/vendor" && grep -qsvx 0 "$gpu/enable" &&
+      ! grep -qsx suspended "$gpu/power/runtime_status" && return 0
+  done
+  return 1
+}}
+"""
+
+_PRELUDE = f"""\
+{_VM_RUNS}\
 # Resuming with nothing to resume is an error, so it is decided anew for every start.
 restart_mode() {{
-  if [ -s "$root{paths.STATE_FILE}" ] && grep -qs '"id"' "$root{paths.ACTIVE_RECORD}"; then echo 1; else echo 0; fi
+  if [ -s "$root{paths.STATE_FILE}" ] && {{ grep -qs '"id"' "$root{paths.ACTIVE_RECORD}" || vm_runs; }}
+  then echo 1; else echo 0; fi
 }}
 """
 
@@ -38,22 +52,42 @@ set_restart_mode "$root{paths.CONFIG}"
 """
 
 # When NVIDIA's entry point finds the modules loaded, it unloads them if either of these two fails, as both do with
-# every GPU on vfio. Nor may a start that resumes reset any GPU.
-_WRAPPERS = """\
+# every GPU on vfio. Nor may a start that resumes reset any GPU. It also unloads them whenever it ends, since a GPU on
+# vfio is no user of theirs. It ignores a failure of rmmod, so its pod still stops in time.
+_WRAPPERS = f"""\
 wrappers="$root/tmp/gpu-fabric"
 mkdir -p "$wrappers"
 cat > "$wrappers/nvidia-persistenced" <<'END'
 #!/bin/sh
-PATH="${PATH#*:}"
+PATH="${{PATH#*:}}"
 nvidia-persistenced "$@" || true
 END
 cat > "$wrappers/nvidia-smi" <<'END'
 #!/bin/sh
-PATH="${PATH#*:}"
+PATH="${{PATH#*:}}"
 [ "$*" = -r ] || exec nvidia-smi "$@"
 [ "$NVFM_CONFIG_FABRIC_MODE_RESTART" = 1 ] || nvidia-smi -r || true
 END
+cat > "$wrappers/rmmod" <<'END'
+#!/bin/sh
+PATH="${{PATH#*:}}"
+{_VM_RUNS}\
+vm_runs || exec rmmod "$@"
+echo "gpu-fabric: the modules stay loaded, or a running VM would lose NVLink" >&2
+exit 1
+END
 chmod +x "$wrappers"/*
+"""
+
+# Other settings mean other modules, which must wait for the VMs. New modules route nothing, whatever the state file
+# says, so Fabric Manager must then start cold: that is how the agent learns which partitions were cut.
+_BEFORE_LOADING = f"""\
+is_loaded() {{ [ -f "$root/sys/module/nvidia/refcnt" ]; }}
+if ! is_loaded || ! grep -qsxF "$DRIVER_CONFIG_DIGEST" "$root{paths.DRIVER_DIGEST}"; then
+  is_loaded && vm_runs && echo "gpu-fabric: the driver is changed once this node's VMs have ended"
+  while is_loaded && vm_runs; do sleep 2; done
+  rm -f "$root{paths.STATE_FILE}"
+fi
 """
 
 # NVIDIA's entry point starts Fabric Manager once. Restarting the container instead would unload the switches' driver.
@@ -72,6 +106,7 @@ start_fabric_manager() {{
   fi
 }}
 rm -f "$root{paths.DAEMONS_STATUS}"
+{_BEFORE_LOADING}\
 main=`exec sh -c 'echo $PPID'`
 while sleep 2 && kill -0 "$main" 2>/dev/null; do
   if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from gpu_fabric.fabric import scripts
 from gpu_fabric.lab.nvidia.container import DriverContainer
-from tests.agent.rig import DRA, IMAGE, container_of, environment_of, eventually, pool
+from tests.agent.rig import DRA, IMAGE, container_of, environment_of, eventually, pod, pool
 
 SHARED = pool(driver=IMAGE)
 
@@ -165,19 +166,76 @@ def test_the_life_of_a_node_under_two_partitions(bare):
 
 
 @pytest.mark.slow
-def test_deleting_the_pod_by_hand_cuts_nvlink_but_moves_no_busy_gpu(bare):
+def test_a_pod_that_is_deleted_under_a_vm_leaves_the_driver_loaded(bare):
     bare.start_pod(SHARED)
     bare.serve(SHARED)
     vm = bare.start_vm(2)
     writes = bare.host.writes()
     bare.delete_pod()
-    assert (bare.run_pass(SHARED).reason, bare.nvidia.disturbed()) == ("WaitingForDriver", [2])
+    assert (bare.run_pass(SHARED).reason, bare.nvidia.mode()) == ("WaitingForDriver", None)
+    bare.start_pod(SHARED)
+    assert bare.serve(SHARED).warnings == ()
+    assert (bare.nvidia.active(), bare.nvidia.disturbed(), bare.host.writes()) == ([2], [], writes)
+
+    vm.release()
+    bare.delete_pod()
+    assert not bare.host.is_loaded("nvidia")
+
+
+@pytest.mark.slow
+def test_a_pod_with_another_driver_waits_for_the_vm_and_then_starts_cold(make_node):
+    node, newer = make_node(nvidia_driver=False), pool(driver=IMAGE | {"version": "610.57.04"})
+    node.start_pod(SHARED)
+    node.serve(SHARED)
+    vm = node.start_vm(2)
+    node.delete_pod()
+    node.start_pod(newer)
+    status = "run/nvidia/validations/.driver-daemons-status"
+    eventually(lambda: not node.host.exists(status))
+    time.sleep(3)  # longer than the entry point takes to write it again
+    assert (node.host.exists(status), node.nvidia.active()) == (False, [2])
+    vm.release()
+    node.serve(newer)
+    assert (node.seen.fabric.driver_version, node.nvidia.disturbed()) == ("610.57.04", [])
+    assert "fabric-manager resumed" not in node.nvidia.events()
+
+
+@pytest.mark.slow
+def test_a_pod_of_the_first_release_cuts_nvlink_which_is_reported_and_moves_no_busy_gpu(bare):
+    unwrapped = start_in_process(bare, SHARED)
+    bare.serve(SHARED)
+    half = bare.grant("trainer", 4)
+    vm = bare.host.hold(bare.nvidia.partitions()[half], pod="tenant/trainer")
+    eventually(lambda: bare.serve(SHARED) and "tenant/trainer" in bare.seen.workloads)
+    writes = bare.host.writes()
+    unwrapped.stop()
+    assert (bare.run_pass(SHARED).reason, bare.nvidia.disturbed()) == ("WaitingForDriver", [half])
+    (warning,) = bare.seen.warnings
+    assert warning.startswith("NvLinkLost: tenant/trainer ")
+    assert "still down" in warning
+
     bare.start_pod(SHARED)
     if bare.host.machine == "hgx-b200":  # its driver loads only beside a free GPU
         assert (bare.run_pass(SHARED).reason, bare.host.writes()) == ("WaitingForDriver", writes)
         vm.release()
+        bare.kubelet.remove(pod("trainer"))
         bare.serve(SHARED)
-        assert (bare.gpu_drivers(), bare.reported_active()) == ({"vfio-pci"}, [])
+        assert (bare.gpu_drivers(), bare.seen.warnings) == ({"vfio-pci"}, ())
     else:
         bare.serve(SHARED)
-        assert (bare.reported_active(), bare.host.writes()) == ([2], writes)
+        assert (bare.nvidia.active(), bare.host.writes(), bare.seen.lost_nvlink) == ([half], writes, {"tenant/trainer"})
+
+
+@pytest.mark.slow
+def test_a_reload_that_no_agent_saw_is_reported(make_node):
+    node = make_node(nvidia_driver=False)
+    unwrapped = start_in_process(node, SHARED)
+    node.serve(SHARED)
+    half = node.grant("trainer", 4)
+    node.host.hold(node.nvidia.partitions()[half], pod="tenant/trainer")
+    node.restart_agent()
+    unwrapped.stop()
+    node.start_pod(SHARED)
+    eventually(lambda: probe(node) == (0, ""))
+    node.serve(SHARED)
+    assert (node.nvidia.active(), node.seen.lost_nvlink) == ([half], {"tenant/trainer"})

@@ -20,6 +20,8 @@ def run_program(host: SimulatedHost, argv: list[str]) -> int:
     """One of the image's programs, and its exit status."""
     if argv[0] == "nvidia-smi":
         return programs.reset(host)[0]
+    if argv[0] == "rmmod":
+        return _rmmod(host)
     if argv[0] == programs.PERSISTENCE_DAEMON:
         gpus = [address for address, driver in host.drivers().items() if driver == "nvidia"]
         for address in gpus:
@@ -28,6 +30,17 @@ def run_program(host: SimulatedHost, argv: list[str]) -> int:
     if argv[1:3] == ["--mode", "stop"]:
         return 0  # it would stop the subnet manager, which is not simulated
     return programs.nv_fabricmanager(host, [], ROOT)[0]
+
+
+def _rmmod(host: SimulatedHost) -> int:
+    try:
+        host.unload_module("nvidia")
+    except OSError:
+        return 1
+    with locked(host) as state:
+        FabricManager(host, state).cut(state.routed)
+        state.events.append("driver unloaded")
+    return 0
 
 
 class DriverContainer:
@@ -81,6 +94,8 @@ class DriverContainer:
 
     def _load(self) -> str | None:
         host = self._host
+        if host.is_loaded("nvidia"):
+            return "the installer found the module nvidia loaded"
         drivers = host.drivers()
         on_bus = host.layout.nvswitches and not boards.has_nvlink5(host.layout)
         if not on_bus and all(drivers[gpu.address] for gpu in host.layout.gpus):
@@ -92,15 +107,15 @@ class DriverContainer:
         return None
 
     def _unload(self) -> str | None:
-        if not self._host.is_loaded("nvidia"):
+        """The real script looks at the modules' use counts, and then ignores how rmmod ends."""
+        host = self._host
+        if not host.is_loaded("nvidia"):
             return None
-        try:
-            self._host.unload_module("nvidia")
-        except OSError:
+        drivers = host.drivers()
+        held = (address for _, addresses in host.processes().values() for address in addresses)
+        if any(drivers[address] in ("nvidia", "nvidia-nvswitch") for address in held):
             return "could not unload the kernel modules, because the driver is in use"
-        with locked(self._host) as state:
-            FabricManager(self._host, state).cut(state.routed)
-            state.events.append("driver unloaded")
+        self._run(["rmmod", "nvidia"])
         return None
 
     def _start_daemons(self, old: bool, *, strict: bool) -> str | None:

@@ -16,7 +16,14 @@ from gpu_fabric.lab.hardware.nvidia.state import put
 from gpu_fabric.lab.nvidia import container
 from gpu_fabric.lab.processes import PYTHON
 
-_PROGRAMS = ("nvidia-driver", "nv-fabricmanager", "nvidia-fabricmanager-start.sh", "nvidia-persistenced", "nvidia-smi")
+_PROGRAMS = (
+    "nvidia-driver",
+    "nv-fabricmanager",
+    "nvidia-fabricmanager-start.sh",
+    "nvidia-persistenced",
+    "nvidia-smi",
+    "rmmod",
+)
 _RETRY_SECONDS = 0.2
 _STOP = {signal.SIGTERM, signal.SIGINT}
 

@@ -2,7 +2,7 @@ selector:
   matchLabels: {app.kubernetes.io/name: gpu-fabric-driver-hgx}
 template:
   metadata:
-    annotations: {gpu-fabric.io/revision: 856bb02da5d48ebf}
+    annotations: {gpu-fabric.io/revision: 1a63c3ac1c478e57}
     labels: {app.kubernetes.io/component: driver, app.kubernetes.io/name: gpu-fabric-driver-hgx, app.kubernetes.io/part-of: gpu-fabric}
   spec:
     automountServiceAccountToken: false
@@ -12,9 +12,18 @@ template:
       - -c
       - |
         root="${GPU_FABRIC_ROOT:-}"
+        vm_runs() {
+          [ -e "$root/run/nvidia-fabricmanager/gpu-fabric-partitions.json" ] || [ -e "$root/run/nvidia-fabricmanager/fabricmanager.state" ] || return 1
+          for gpu in "$root"/sys/bus/pci/drivers/*vfio*/*:*; do
+            grep -qsx 0x10de "$gpu/vendor" && grep -qsvx 0 "$gpu/enable" &&
+              ! grep -qsx suspended "$gpu/power/runtime_status" && return 0
+          done
+          return 1
+        }
         # Resuming with nothing to resume is an error, so it is decided anew for every start.
         restart_mode() {
-          if [ -s "$root/run/nvidia-fabricmanager/fabricmanager.state" ] && grep -qs '"id"' "$root/run/nvidia-fabricmanager/gpu-fabric-partitions.json"; then echo 1; else echo 0; fi
+          if [ -s "$root/run/nvidia-fabricmanager/fabricmanager.state" ] && { grep -qs '"id"' "$root/run/nvidia-fabricmanager/gpu-fabric-partitions.json" || vm_runs; }
+          then echo 1; else echo 0; fi
         }
         set_restart_mode() {
           sed -i --follow-symlinks "s/^FABRIC_MODE_RESTART=[0-9]*/FABRIC_MODE_RESTART=`restart_mode`/" "$1"
@@ -38,6 +47,22 @@ template:
         [ "$*" = -r ] || exec nvidia-smi "$@"
         [ "$NVFM_CONFIG_FABRIC_MODE_RESTART" = 1 ] || nvidia-smi -r || true
         END
+        cat > "$wrappers/rmmod" <<'END'
+        #!/bin/sh
+        PATH="${PATH#*:}"
+        root="${GPU_FABRIC_ROOT:-}"
+        vm_runs() {
+          [ -e "$root/run/nvidia-fabricmanager/gpu-fabric-partitions.json" ] || [ -e "$root/run/nvidia-fabricmanager/fabricmanager.state" ] || return 1
+          for gpu in "$root"/sys/bus/pci/drivers/*vfio*/*:*; do
+            grep -qsx 0x10de "$gpu/vendor" && grep -qsvx 0 "$gpu/enable" &&
+              ! grep -qsx suspended "$gpu/power/runtime_status" && return 0
+          done
+          return 1
+        }
+        vm_runs || exec rmmod "$@"
+        echo "gpu-fabric: the modules stay loaded, or a running VM would lose NVLink" >&2
+        exit 1
+        END
         chmod +x "$wrappers"/*
         config="${root:+$root/run/nvidia/driver}/usr/share/nvidia/nvswitch/fabricmanager.cfg"
         start_fabric_manager() {
@@ -52,6 +77,12 @@ template:
           fi
         }
         rm -f "$root/run/nvidia/validations/.driver-daemons-status"
+        is_loaded() { [ -f "$root/sys/module/nvidia/refcnt" ]; }
+        if ! is_loaded || ! grep -qsxF "$DRIVER_CONFIG_DIGEST" "$root/run/nvidia/nvidia-driver.state"; then
+          is_loaded && vm_runs && echo "gpu-fabric: the driver is changed once this node's VMs have ended"
+          while is_loaded && vm_runs; do sleep 2; done
+          rm -f "$root/run/nvidia-fabricmanager/fabricmanager.state"
+        fi
         main=`exec sh -c 'echo $PPID'`
         while sleep 2 && kill -0 "$main" 2>/dev/null; do
           if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
