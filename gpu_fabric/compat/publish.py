@@ -152,4 +152,5 @@ class DevicePlugin:
     def close(self) -> None:
         """Stop serving. Grants, partitions, CDI files and the Node stay as they are."""
         self._plugin.close()
+        self._services.mender.close()
         self._services.partitions.close()

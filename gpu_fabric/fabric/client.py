@@ -26,7 +26,7 @@ _MEANINGS = {
     -6: ("VERSION_MISMATCH", "This libnvfm has other data layouts than gpu-fabric knows. Upgrade gpu-fabric"),
     -7: ("IN_USE", _LOOK_AT_LOG),
     -8: ("NOT_CONFIGURED", "It is still starting. Try again"),
-    -9: ("CONNECTION_NOT_VALID", "Check that it runs, and restart it if its file has changed since it started"),
+    -9: ("CONNECTION_NOT_VALID", "It cannot be reached there. Check that it runs, and restart it if its file changed"),
     -10: ("NVLINK_ERROR", f"A link could not be trained. {_LOOK_AT_LOG}"),
     -22: ("NOT_READY", "It is still starting. Try again"),
 }
@@ -88,7 +88,7 @@ class Client:
         try:
             done = self._host.run_helper(_HELPER, [str(self._library), self._address, *request], timeout=self._timeout)
         except HostError:
-            message = f"Fabric Manager gave no answer at {self._where} in {self._timeout:g} s. {_LOOK_AT_LOG}."
+            message = f"Fabric Manager gave no answer in {self._timeout:g} s at {self._where}. {_LOOK_AT_LOG}."
             message = f"{message} {self._how_to_restart}."
             raise FabricError(message, Reason.WAITING_FOR_FABRIC_MANAGER, transient=True) from None
         if done.returncode:

@@ -50,6 +50,9 @@ class HostUnit:
             original = config.edit(current, {key: before.get(key) for key in (*keys, config.RESTART)})
         files.write(self._driver.path(paths.CONFIG), original)
 
+    def has_hook(self) -> bool:
+        return any(self._driver.path(path).exists() for path in _HOOK)
+
     def install_hook(self) -> None:
         """Make every start of the unit resume when there are partitions to resume, whoever starts it."""
         text = self.config_text() or ""

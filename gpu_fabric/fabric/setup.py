@@ -1,5 +1,6 @@
 """What the agent changes about a node's Fabric Manager, recorded first so that it can be undone after any restart."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,13 @@ from gpu_fabric.fabric.errors import FabricError, StartError
 from gpu_fabric.fabric.host_unit import HostUnit
 from gpu_fabric.host import Host
 from gpu_fabric.spec.fabric import FabricManagerSettings
+
+# NVIDIA's defaults for the keys that put Fabric Manager in a mode with partitions.
+_DEFAULTS = {config.MODE: "0", config.SOCKET: "", "STATE_FILE_NAME": "/var/tmp/fabricmanager.state"}
+_RECORD_LOST = (
+    f"The record of our changes to {paths.CONFIG} was lost. A release sets its mode, socket and state file to "
+    "NVIDIA's defaults; check its other keys then."
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,15 @@ class _Changes:
 
 
 class Setup:
-    """Our changes to the host's Fabric Manager. `require_idle` raises FabricError while a GPU is in use."""
+    """Our changes to the host's Fabric Manager. `require_idle` raises FabricError while a GPU is in use.
+
+    Their record has a copy beside the configuration file, so that they outlive the loss of the state folder.
+    """
 
     def __init__(self, host: Host, state_dir: Path, require_idle: Callable[[], None]) -> None:
         self._path, self._require_idle = state_dir / "fabric-manager.json", require_idle
         self._unit, self._driver = HostUnit(host), Driver(host, "/")
+        self._copy = self._driver.path(paths.SETUP_COPY)
         self.warnings: dict[str, str] = {}
 
     def differs_from(self, settings: FabricManagerSettings | None, *, whole_board: bool) -> bool:
@@ -48,8 +60,7 @@ class Setup:
         return applied["source"] if applied and applied["config"][config.MODE] != "0" else None
 
     def begin(self, settings: FabricManagerSettings) -> None:
-        if self._load() is None:
-            self._save(_Changes(settings.applied))
+        self._save(self._load() or _Changes(settings.applied))  # which also puts back whichever file was lost
 
     def host_unit_is_active(self) -> bool:
         return self._unit.config_text() is not None and self._unit.is_active()
@@ -72,6 +83,8 @@ class Setup:
             raise FabricError(message, Reason.FABRIC_MANAGER_MISSING)
         changes = self._load() or _Changes(settings.applied)
         if changes.original is None:
+            if self._unit.has_hook():  # so the file is not as it was found
+                text, self.warnings["lost"] = _with_defaults(text), _RECORD_LOST
             changes = self._save(replace(changes, was_active=self._unit.is_active(), original=text, keys=keys))
         daemon = self._driver.daemon()
         if not self._unit.has_keys(keys):
@@ -95,25 +108,45 @@ class Setup:
             self._reset_after_cold_start(changes)
 
     def undo(self) -> None:
-        """Leave the host's unit and its file as they were found."""
+        """Leave the host's unit and its file as they were found, and read that back."""
         changes = self._load()
+        warnings: dict[str, str] = {}
+        if (changes is None or changes.original is None) and self._unit.has_hook():
+            text = self._unit.config_text() or ""
+            keys = {key: config.parse(text).get(key, default) for key, default in _DEFAULTS.items()}
+            was_active = bool(changes and changes.was_active) or self._unit.is_active()
+            changes = self._save(_Changes(None, was_active, _with_defaults(text), keys))
+            warnings["lost"] = _RECORD_LOST
         if changes and changes.original is not None:
-            if self._has_edited(changes):
+            if self._has_edited(changes) or self._unit.has_hook():
                 self._require_idle()
                 self._unit.stop()
                 self._unit.remove_hook()
                 self._unit.restore(changes.original, changes.keys)
+                warnings |= self._read_back(changes)
                 self._reset_gpus()
             elif not changes.was_active:
                 self._require_idle()
                 self._unit.stop()
-        self.warnings.clear()
+        self.warnings = warnings
         if changes and changes.was_active and not self._driver.daemon():
             try:
                 self._unit.start()
             except FabricError as error:  # the unit is the host's again, so this must not hold up the release
                 self.warnings["start"] = str(error)
+        if self._copy.exists():
+            files.remove(self._copy)
         files.remove(self._path)
+
+    def _read_back(self, changes: _Changes) -> dict[str, str]:
+        """Warnings about what a stopped unit and a restored file still show of our changes."""
+        warnings = {}
+        before, now = config.parse(changes.original or ""), config.parse(self._unit.config_text() or "")
+        if ours := [key for key, value in changes.keys.items() if now.get(key) == value != before.get(key)]:
+            warnings["file"] = f"{paths.CONFIG} still has our {', '.join(ours)}. Find what rewrites it, and edit it."
+        if self._driver.daemon():
+            warnings["daemon"] = "A Fabric Manager that its unit did not start still runs with our settings. Stop it."
+        return warnings
 
     def _has_edited(self, changes: _Changes) -> bool:
         before = {config.MODE: "0"} | config.parse(changes.original or "")
@@ -143,11 +176,18 @@ class Setup:
             self.warnings["reset"] = f"The GPUs were not reset, so reboot the node if NVLink fails. {failure}."
 
     def _load(self) -> _Changes | None:
-        return files.load(_FORMAT, self._path)
+        return files.load(_FORMAT, self._path) or files.load(_FORMAT, self._copy)
 
     def _save(self, changes: _Changes) -> _Changes:
         files.save(_FORMAT, self._path, changes)
+        if changes.was_active is not None:
+            with contextlib.suppress(FabricError):  # where /usr is read-only, we have edited nothing there
+                files.save(_FORMAT, self._copy, changes)
         return changes
+
+
+def _with_defaults(text: str) -> str:
+    return config.edit(text, {**_DEFAULTS, config.RESTART: "0"})
 
 
 def _serialize(changes: _Changes) -> store.Document:

@@ -49,7 +49,8 @@ class Publishing:
         self._services = Services.build(host, state_dir, kubelet, patch_node_status, wake, read_node_status)
         self._own = {traits: build(self._services) for traits, build in _BUILDERS.items()}
         self._external: NodePublisher = ExternalPublisher()
-        self._audited: list[str] = []
+        self._unclaimed: list[str] = []
+        self._stranded: list[pci.Holder] = []
 
     def rivals(self, group: GpuGroup) -> Outcome:
         """Look for other publishers of this node's GPUs. The outcome is `blocked` while one is in the way."""
@@ -79,12 +80,12 @@ class Publishing:
         if not withdrawn.done:
             return withdrawn
         outcome = chosen.serve(group, Usable(inventory, groups, board), accepting=accepting)
-        self._audited = self._audit(group, inventory, board) if board else []
+        self._unclaimed, self._stranded = self._audit(group, inventory, board) if board else ([], [])
         return replace(outcome, warnings=(*withdrawn.warnings, *outcome.warnings))
 
     def withdraw(self, board: Board | None = None) -> Outcome:
         """Undo everything, once no pod holds anything. `board` is needed only if `serve` has not had one."""
-        self._audited = []
+        self._unclaimed, self._stranded = [], []
         return self._withdraw(board, but=None)
 
     def faults(self) -> dict[str, Fault]:
@@ -101,13 +102,14 @@ class Publishing:
         return (
             *(audit.link_lost(holder, grant, partitions.board) for holder, grant in sorted(lost.items())),
             *(audit.activation_warning(gpus) for gpus in partitions.failures.examined() if len(gpus) > 1),
-            *self._audited,
+            *audit.stranded_warnings(self._stranded),
+            *self._unclaimed,
         )
 
     def lost_nvlink(self) -> set[str]:
         """The pods that `warnings` says have lost NVLink, as namespace/name."""
-        words = (warning.split() for warning in self.warnings())
-        return {pod for reason, pod, *_ in words if reason == f"{Reason.NVLINK_LOST}:" and "/" in pod}
+        granted = [grant.pod for grant in self._services.claims.grants() if grant.link_lost]
+        return set(filter(None, (*granted, *(holder.pod for holder in self._stranded))))
 
     def holders(self) -> dict[str, str]:
         """The pod that has each GPU: from our grants, and from the kubelet's last list for other plugins' GPUs."""
@@ -141,23 +143,25 @@ class Publishing:
         """Stop serving, for the agent's shutdown. It releases nothing."""
         for publisher in self._own.values():
             publisher.close()
+        self._services.mender.close()
         self._services.partitions.close()
         self._services.kubelet.close()
 
-    def _audit(self, group: GpuGroup, inventory: pci.Inventory, board: Board) -> list[str]:
+    def _audit(self, group: GpuGroup, inventory: pci.Inventory, board: Board) -> tuple[list[str], list[pci.Holder]]:
+        """Warnings about partitions that nobody holds, and the VMs of another publisher that lack theirs."""
         services = self._services
         services.users.update(inventory)
         if group.publisher.run_by is RunBy.AGENT:
             with services.file.lock:  # a partition is in the record from before its activation until after its end
                 record = services.file.record
                 accounted = set[str]().union(*record.released, *(grant.addresses for grant in record.grants))
-                return audit.of_grants(board, services.users, accounted)
+                return audit.of_grants(board, services.users, accounted), []
         if group.publisher.interface is not Interface.DRA:
-            return []  # partitions are activated by hand, before anything holds them
+            return [], []  # partitions are activated by hand, before anything holds them
         pods = services.kubelet.last
-        claimed = pods and {each for pod in pods.pods for each in pod.claimed if each[0] == DRA_DRIVER}
-        count = None if claimed is None else len(claimed)
-        return audit.of_dra_claims(services.host, inventory, board, services.users, count)
+        claimed = {each for pod in (pods.pods if pods else ()) for each in pod.claimed if each[0] == DRA_DRIVER}
+        unclaimed = audit.of_dra_claims(services.host, inventory, board, len(claimed)) if pods else []
+        return unclaimed, audit.stranded(board, services.users)
 
     def _withdraw(self, board: Board | None, *, but: NodePublisher | None) -> Outcome:
         if failure := self._record_failure():

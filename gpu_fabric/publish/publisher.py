@@ -12,6 +12,7 @@ from gpu_fabric.pci import Inventory, UsableGroup
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.publish.claims.devices import VfioUsers
 from gpu_fabric.publish.claims.ledger import Claims
+from gpu_fabric.publish.claims.mender import Mender
 from gpu_fabric.publish.claims.partitions import Partitions
 from gpu_fabric.publish.claims.record import GrantFile
 from gpu_fabric.publish.kubelet.pod_resources import PodList, PodResourcesClient
@@ -44,6 +45,7 @@ class Services:
     file: GrantFile
     users: VfioUsers
     partitions: Partitions
+    mender: Mender
     claims: Claims
     patch_status: PatchStatus
     wake: Callable[[], None]
@@ -61,8 +63,8 @@ class Services:
     ) -> Self:
         file, users = GrantFile(host, state_dir), VfioUsers(host)
         partitions = Partitions(file, users, host.clock, wake)
-        claims = Claims(file, users, partitions)
-        return cls(host, kubelet, file, users, partitions, claims, patch_status, wake, read_status)
+        mender, claims = Mender(file, partitions, host.clock, wake), Claims(file, users, partitions)
+        return cls(host, kubelet, file, users, partitions, mender, claims, patch_status, wake, read_status)
 
 
 class NodePublisher(Protocol):

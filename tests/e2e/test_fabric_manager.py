@@ -148,8 +148,36 @@ def test_restarts_a_version_change_and_a_reboot_under_two_partitions(lab, declar
     assert h100.start_two_vms("second") == active
 
 
-def test_the_mode_changes_in_both_directions_and_waits_for_a_vm(lab, declare, h100, b200):
+def test_slips_under_two_partitions_are_mended_or_reported(lab, h100):
+    active, slots = h100.nvidia.active(), "gpu-fabric.io/hgx-slots"
+
+    (driver,) = lab.pods("driver", "h100")
+    lab.api.delete(kinds.POD, driver.name, driver.namespace)
+    wait_for(lambda: h100.nvidia.events()[-1] == "fabric-manager resumed", "the next driver pod")
+    h100.await_phase("Ready")
+    assert (h100.nvidia.active(), h100.nvidia.disturbed()) == (active, [])
+
+    def counter():
+        return lab.api.get(kinds.NODE, "h100")["status"]["allocatable"][slots]
+
+    wait_for(lambda: counter() == "8", "the whole board to be offered")
+    zeroed = {"status": {part: {slots: "0"} for part in ("capacity", "allocatable")}}
+    assert lab.api.patch(kinds.NODE, "h100", zeroed, "", "status")["status"]["allocatable"][slots] == "0"
+    wait_for(lambda: counter() == "8", "the counter to be written again", 60)
+
+    def lost():
+        return [each for each in node_status(lab, "h100").get("warnings", ()) if each.startswith("NvLinkLost: ")]
+
+    (pair,) = (number for number in active if len(h100.nvidia.partitions()[number]) == 2)
+    h100.nvidia.deactivate_partition(pair)
+    wait_for(lambda: h100.nvidia.active() == active and lost(), "the partition to be active again, and reported", 60)
+    assert [warning.split()[1] for warning in lost()] == ["default/second-pair"]
     lab.stop_workload("second-pair")
+    wait_for(lambda: not lost(), "the warning to end with its VM")
+
+
+def test_the_mode_changes_in_both_directions_and_waits_for_a_vm(lab, declare, h100, b200):
+    cut_before = h100.nvidia.disturbed()
     assert "default/second-half" in diagnostics(declare("full-passthrough", NEW).up().stdout)
     assert (h100.drivers(), h100.nvidia.mode()) == (({"vfio-pci"}, {"nvidia-nvswitch"}), 1)
     assert b200.drivers() == ({"vfio-pci"}, {"vfio-pci"})
@@ -165,7 +193,7 @@ def test_the_mode_changes_in_both_directions_and_waits_for_a_vm(lab, declare, h1
     lab.stop_workload("whole")
     await_pool(lab, "hgx", 2)
     assert (h100.drivers(), h100.fabric["mode"]) == (({"vfio-pci"}, {"nvidia-nvswitch"}), "shared-nvswitch")
-    assert h100.nvidia.disturbed() == h100.host.unplug_requests() == []
+    assert (h100.nvidia.disturbed(), h100.host.unplug_requests()) == (cut_before, [])
 
 
 def test_a_policy_from_a_second_stack_comes_and_goes_safely(lab, stacks, declare, hosted):

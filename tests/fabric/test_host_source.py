@@ -1,14 +1,15 @@
 """The agent's steps where the node image has the driver and Fabric Manager."""
 
+import shutil
 import threading
 from dataclasses import replace
 
 import pytest
 
 from gpu_fabric import store
-from gpu_fabric.fabric import FabricError
-from gpu_fabric.lab.hardware import MACHINES
-from tests.agent.rig import BASE, CONFIG, DRA, pool
+from gpu_fabric.fabric import Board, Driver, FabricError, paths
+from gpu_fabric.lab.hardware import MACHINES, SimulatedHost
+from tests.agent.rig import BASE, CONFIG, DRA, eventually, pool
 
 RESTART = ["systemctl", "restart", "nvidia-fabricmanager"]
 
@@ -121,12 +122,15 @@ def test_a_restart_frees_what_no_vm_holds(node):
 
 def test_without_a_state_file_the_partitions_are_activated_again_with_a_warning(node):
     node.serve(pool())
-    node.start_vm(2)
-    node.host.path("run/nvidia-fabricmanager/fabricmanager.state").unlink()
+    vm = node.start_vm(2)
+    node.nvidia.lose_state_file()
     node.host.run(RESTART)
     (warning,) = node.serve(pool()).warnings
+    assert warning.startswith("NvLinkLost: tenant/vm lost NVLink")
     assert "partition 2" in warning
     assert (node.nvidia.active(), node.nvidia.disturbed()) == ([2], [2])
+    vm.release()
+    assert node.serve(pool()).warnings == ()
 
 
 @pytest.mark.slow
@@ -262,6 +266,61 @@ def test_a_corrupt_record_changes_nothing(node):
     assert (files_under(node, "etc", "usr"), node.nvidia.mode()) == (before, 1)
 
 
+@pytest.mark.parametrize("passes", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_wiped_state_folder_loses_nothing_of_the_original(node, passes):
+    path = node.host.path(CONFIG)
+    path.write_text(path.read_text().replace("/var/tmp/", "/srv/"))
+    node.host.run(["systemctl", "start", "nvidia-fabricmanager"])
+    before, spec = files_under(node, "etc", "usr"), pool(keys=DRA, logLevel="error")
+    node.serve(spec)
+    shutil.rmtree(node.state_dir)
+    node.restart_agent()
+    for _ in range(passes):
+        node.serve(spec)
+    node.release(spec)
+    assert (files_under(node, "etc", "usr"), node.nvidia.mode()) == (before, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passes", [0, 1])
+def test_with_no_record_at_all_our_own_file_is_not_taken_for_the_original(node, passes):
+    """As after a wipe under the first release, which kept no copy."""
+    before, spec = files_under(node, "etc", "usr"), pool(keys=DRA)
+    node.serve(spec)
+    shutil.rmtree(node.state_dir)
+    node.host.path(paths.SETUP_COPY).unlink()
+    node.restart_agent()
+    warnings = [warning for _ in range(passes) for warning in node.serve(spec).warnings]
+    eventually(lambda: node.run_pass(spec, "Release") is None or node.clock.skip(1))
+    (warning,) = (*warnings, *node.seen.steps["FabricReleased"].warnings)
+    assert "NVIDIA's defaults" in warning
+    assert (files_under(node, "etc", "usr"), node.nvidia.mode()) == (before, 0)
+
+
+@pytest.mark.slow
+def test_a_release_says_if_our_settings_are_still_in_the_file(node, monkeypatch):
+    node.serve(pool(keys=DRA))
+    path, run = node.host.path(CONFIG), store.replace_file
+    monkeypatch.setattr(store, "replace_file", lambda target, text: target == path or run(target, text))
+    eventually(lambda: node.run_pass(pool(keys=DRA), "Release") is None or node.clock.skip(1))
+    (warning,) = node.seen.steps["FabricReleased"].warnings
+    assert "still has our FABRIC_MODE, FM_CMD_UNIX_SOCKET_PATH" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "address"),
+    [("FM_CMD_UNIX_SOCKET_PATH=/run/other.sock", "/run/other.sock"), ("FM_CMD_UNIX_SOCKET_PATH=", "127.0.0.1:6666")],
+)
+def test_the_address_at_which_fabric_manager_does_not_listen_is_named(tmp_path, line, address):
+    host = SimulatedHost.create(tmp_path, "hgx-h100")
+    path = host.path(CONFIG)
+    path.write_text("FABRIC_MODE=1\nFM_CMD_UNIX_SOCKET_PATH=/run/first.sock\nSTATE_FILE_NAME=/run/state\n")
+    host.run(RESTART)
+    path.write_text(f"FABRIC_MODE=1\n{line}\n")
+    with pytest.raises(FabricError, match=f"Fabric Manager at {address} answered fmConnect"):
+        Board(Driver(host, "/"), dict).table()
+
+
 def test_a_dra_pool_is_prepared_and_nothing_is_bound(node):
     node.serve(pool(keys=DRA))
     assert (node.gpu_drivers(), node.host.writes(), node.nvidia.mode()) == ({"nvidia"}, [], 1)
@@ -271,8 +330,10 @@ def test_a_dra_pool_is_prepared_and_nothing_is_bound(node):
 @pytest.mark.slow
 def test_validation_has_its_own_wait_for_vfio(node):
     spec = pool(vfioTimeoutSeconds=100)
-    node.serve(spec)
+    node.kubelet.stop()  # so that no GPU has served yet
+    assert node.run_pass(spec).reason == "WaitingForKubelet"
     node.host.path("dev/vfio/20").unlink()
+    node.kubelet.start()
     assert node.run_pass(spec).reason == "WaitingForVfio"
     node.clock.skip(100)
     outcome = node.run_pass(spec)

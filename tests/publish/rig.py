@@ -2,9 +2,11 @@
 
 import json
 import threading
+import time
 
 import pytest
 
+from gpu_fabric.api.gpu_node import GpuNodeSpec, GpuNote
 from gpu_fabric.publish.device_plugin.servers import socket_name
 from gpu_fabric.publish.kubelet import rpc, sockets
 from gpu_fabric.publish.kubelet.api import deviceplugin_pb2, deviceplugin_pb2_methods
@@ -53,11 +55,11 @@ class FabricManagerTap:
 
 
 class PoolRig(rig.Rig):
-    """A node in the pool `pool`, which a test may replace."""
+    """A node in the pool `pool`, with the GPUs in `cordoned` cordoned. A test may replace both."""
 
     def __init__(self, machine, keys):
         super().__init__(machine)
-        self.pool = pool(**keys)
+        self.pool, self.cordoned = pool(**keys), []
         self.gpus = [gpu.address for gpu in self.host.layout.gpus]
         self.board = FabricManagerTap(self.host, self.nvidia)
 
@@ -75,7 +77,8 @@ class PoolRig(rig.Rig):
 
     def step(self, condition, intent="Serve"):
         """One pass. Returns the outcome of one of its steps, or None if it did not get there."""
-        self.run_pass(self.pool, intent)
+        cordons = tuple(GpuNote(address=address) for address in self.cordoned)
+        self.seen = self.agent.converge(GpuNodeSpec(pool=self.pool, intent=intent, cordons=cordons))
         return self.seen.steps.get(condition)
 
     def outcome(self, condition, intent="Serve"):
@@ -90,6 +93,23 @@ class PoolRig(rig.Rig):
 
     def publish(self):
         return self.outcome("Published")
+
+    def passes_until(self, condition, seconds):
+        """Passes, 15 s apart as on an idle node, until a condition holds. Fails if that takes more than `seconds`."""
+        for _ in range(seconds // 15):
+            self.clock.skip(15)
+            self.publish()
+            if any(condition() or time.sleep(0.02) for _ in range(10)):  # the agent's other threads need real time
+                return
+        pytest.fail(f"not within {seconds} s: {self.seen.obstacle}, {self.seen.warnings}")
+
+    def warnings(self, reason):
+        return [warning for warning in self.seen.warnings if warning.startswith(f"{reason}: ")]
+
+    def run_vm(self, name, size):
+        """A pod whose VM has its partition open."""
+        addresses = self.run_partition(name, size).addresses
+        return self.host.hold(addresses, pod=f"tenant/{name}")
 
     def workloads(self, intent="Observe"):
         self.outcome("Drained", intent)

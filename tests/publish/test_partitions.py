@@ -13,13 +13,6 @@ X1, X2, X4, X8, SLOTS = (f"{BASE}-{suffix}" for suffix in ("x1", "x2", "x4", "x8
 slow = pytest.mark.slow
 
 
-@pytest.fixture
-def board(rig):
-    made = rig(**SHARED)
-    assert made.publish().reason == "Published"
-    return made
-
-
 def test_each_pod_gets_one_active_partition_and_freed_gpus_change_size(board):
     got = {name: board.run_partition(name, size) for name, size in {"a": 4, "b": 2, "c": 1, "d": 1}.items()}
     assert board.board.active_sets() == {admission.addresses for admission in got.values()}
@@ -134,7 +127,7 @@ def test_with_fabric_manager_down_no_container_starts_and_nothing_is_offered(boa
     board.nvidia.stall_fabric_manager()
     with pytest.raises(PreStartError, match=r"cannot activate .* still starting"):
         board.kubelet.pre_start(pod("a"))
-    assert board.publish().reason == "WaitingForPartitions"
+    assert (board.step("Published"), board.seen.obstacle.reason) == (None, "WaitingForFabricManager")
     assert not any(board.kubelet.allocatable().values())
     assert board.status["capacity"][SLOTS] == "2"
 
@@ -150,8 +143,10 @@ def test_a_release_that_fails_is_tried_again(board):
     board.run_partition("a", 2)
     board.publish()
     board.nvidia.stall_fabric_manager()
+    asked = len(board.board.requests)
     board.end("a")
-    board.until(lambda: any("cannot deactivate" in warning for warning in board.publish().warnings))
+    board.until(lambda: ["list"] in board.board.requests[asked:])
+    assert board.board.active == {3}
     board.nvidia.stall_fabric_manager(False)
     board.until(lambda: not board.board.active)
 

@@ -79,7 +79,7 @@ def test_the_offer_follows_what_is_usable(rig):
     desk.break_gpu("0000:3f:00.0")
     desk.clock.skip(60)  # past the back-off after the first failure
     outcome = desk.publish()
-    assert (outcome.state, outcome.reason) == ("blocked", "NothingToOffer")
+    assert (outcome.state, outcome.reason) == ("blocked", "NoGpuInService")
     desk.until(lambda: desk.status["allocatable"] == {BASE: "0", AUDIO: "0"})
 
 

@@ -6,7 +6,7 @@ from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Board, Partition, checks
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Fault
-from gpu_fabric.pci import Inventory
+from gpu_fabric.pci import Holder, Inventory
 from gpu_fabric.publish.claims.devices import VfioUsers
 from gpu_fabric.publish.claims.record import Grant
 
@@ -65,32 +65,40 @@ def of_grants(board: Board, users: VfioUsers, accounted: Collection[str]) -> lis
     return [] if board.failure else [unclaimed(partition) for partition in idle]
 
 
-def of_dra_claims(host: Host, inventory: Inventory, board: Board, users: VfioUsers, claimed: int | None) -> list[str]:
-    """Warnings about a board whose partitions NVIDIA's DRA driver activates. Pods have `claimed` GPUs, if known."""
-    table = board.last_table()
-    active = [partition for partition in table if partition.active]
-    routed = {address for partition in active for address in partition.addresses} if board.is_driver_loaded() else set()
-    stranded: dict[str, list[str]] = {}
-    for holder in users.of_open(sorted({address for partition in table for address in partition.addresses} - routed)):
-        stranded.setdefault(holder.pod or str(holder), []).append(holder.address)
-    warnings = [
-        f"{Reason.NVLINK_LOST}: {holder} has {', '.join(addresses)} open, in no active partition. Restart the VM."
-        for holder, addresses in sorted(stranded.items())
-        if board.failure is None or not board.is_driver_loaded()
+def stranded(board: Board, users: VfioUsers) -> list[Holder]:
+    """The VMs that have a GPU open which is known to be in no routed partition."""
+    is_loaded, table = board.is_driver_loaded(), board.last_table()
+    if is_loaded and board.failure:
+        return []
+    routed = {address for partition in table if partition.active and is_loaded for address in partition.addresses}
+    return users.of_open(sorted({address for partition in table for address in partition.addresses} - routed))
+
+
+def stranded_warnings(holders: Sequence[Holder]) -> list[str]:
+    by_name: dict[str, list[str]] = {}
+    for holder in holders:
+        by_name.setdefault(holder.pod or str(holder), []).append(holder.address)
+    return [
+        f"{Reason.NVLINK_LOST}: {name} has {', '.join(addresses)} open, in no active partition. Restart the VM."
+        for name, addresses in sorted(by_name.items())
     ]
+
+
+def of_dra_claims(host: Host, inventory: Inventory, board: Board, claimed: int) -> list[str]:
+    """Warnings about partitions that NVIDIA's DRA driver has left active, while pods have `claimed` GPUs."""
+    active = [partition for partition in board.last_table() if partition.active]
     # The kubelet names a claim's devices in the driver's own terms, so only their number can be compared.
-    surplus = 0 if claimed is None or board.failure else sum(len(partition.modules) for partition in active) - claimed
+    surplus = 0 if board.failure else sum(len(partition.modules) for partition in active) - claimed
     if surplus <= 0:
-        return warnings
+        return []
     busy = checks.users(host, inventory, ())
     idle = [p for p in active if len(p.addresses) == len(p.modules) <= surplus and busy.keys().isdisjoint(p.addresses)]
     if sum(len(partition.modules) for partition in idle) > surplus:  # some are claimed: first of all, those on vfio
         on_vfio = {gpu.address for gpu in inventory.gpus if gpu.on_vfio}
         idle = [partition for partition in idle if on_vfio.isdisjoint(partition.addresses)] or idle
     if sum(len(partition.modules) for partition in idle) <= surplus:
-        return [*warnings, *map(unclaimed, idle)]
+        return list(map(unclaimed, idle))
     return [
-        *warnings,
         f"{Reason.PARTITION_UNCLAIMED}: partitions {', '.join(str(partition.id) for partition in idle)} are active and "
         "idle, and the claims of this node's pods account for only some. Compare them with the ResourceClaims, and "
         "run `gpu-fabric fabric deactivate` on the node for the others.",

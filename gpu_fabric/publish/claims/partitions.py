@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from gpu_fabric.publish.worker import Worker
 _log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-_MEND_SECONDS = 10.0
 _QUEUE_SECONDS = 25.0  # less than the kubelet waits for a container's devices
 _GIVE_UP_SECONDS = 30.0  # a dead Fabric Manager must not keep a node from being released
 _OTHER_GPUS = "To get other GPUs, delete the pod and create it again"
@@ -37,9 +35,8 @@ class Partitions:
         self._error: PartitionError | None = None
         self._changing = TimedLock(clock)
         self.failures = Failures(file, clock)
-        self._mend_after = -math.inf
         self._give_up_at: float | None = None
-        self._worker = Worker("partitions", clock, self._work)
+        self._deactivator = Worker("partition release", clock, self._deactivate_until_done)
 
     @property
     def error(self) -> PartitionError | None:
@@ -60,18 +57,6 @@ class Partitions:
             raise FabricError(str(failure), failure.reason, transient=failure.transient, code=failure.code)
         return board.last_table()
 
-    def read_back(self) -> None:
-        """Compare the grants with the last table, and start to mend what differs. It never waits for Fabric Manager."""
-        if (board := self._board) is None:
-            return
-        damaged = self._damaged(board)
-        for grant in damaged:
-            if not grant.link_lost and self._users.of_open(grant.addresses):
-                _log.warning("the partition of %s went down under %s", ", ".join(grant.addresses), grant.pod)
-                self._set_link_lost(grant.owner)
-        if board.failure is None and (damaged or self._testable(board)):
-            self._worker.run_soon()
-
     def id_of(self, addresses: Sequence[str]) -> int | None:
         """The ID of the partition of exactly these GPUs, in the last table that was read."""
         partition = audit.partition_of(self._board.last_table(), addresses) if self._board else None
@@ -90,9 +75,45 @@ class Partitions:
         except (FabricError, RecordError) as error:
             raise self._failed(f"cannot activate the partition of {listed}: {error}") from error
 
+    def note_cut(self, grant: Grant) -> bool:
+        """Note that an activated grant's partition has gone down. Returns whether a VM has lost its links by that."""
+        if grant.link_lost or not self._users.of_open(grant.addresses):
+            return grant.link_lost
+        _log.warning("the partition of %s went down under %s", ", ".join(grant.addresses), grant.pod or "a VM")
+        with self._file.lock:
+            record = self._file.record
+            grants = tuple(replace(g, link_lost=True) if g.owner == grant.owner else g for g in record.grants)
+            self._file.update(replace(record, grants=grants))
+        return True
+
+    def is_idle(self, table: Sequence[Partition], gpus: Collection[str]) -> bool:
+        """Whether these GPUs are in no active partition, and open in no VM."""
+        overlapped = any(each.active and not set(gpus).isdisjoint(each.addresses) for each in table)
+        return not overlapped and not self._users.of_open(gpus)
+
+    def test(self, partition: Partition) -> bool | None:
+        """A `failures.Test`. It takes the lock for one partition only, so that pods can start in between."""
+        with self._changing.held():
+            board = self._board
+            if board is None or not self.is_idle(board.table(), partition.addresses):
+                return None
+            with self._file.lock:  # so that it is deactivated also if the agent dies now
+                record = self._file.record
+                self._file.update(replace(record, released=record.released | {partition.addresses}))
+            try:
+                board.activate(partition.id)
+            except FabricError as error:
+                if not error.is_hardware_fault:
+                    raise
+                self._forget(partition.addresses)
+                return False
+            board.deactivate(partition.id)
+            self._forget(partition.addresses)
+            return True
+
     def deactivate_released_soon(self) -> None:
         if self._file.record.released:
-            self._worker.run_soon()
+            self._deactivator.run_soon()
 
     def deactivate_released(self) -> None:
         """Deactivate the partitions that have no owner and that no process uses. A failure shows in `error`.
@@ -142,7 +163,7 @@ class Partitions:
                     board.deactivate(partition.id)
 
     def close(self) -> None:
-        self._worker.close()
+        self._deactivator.close()
 
     def _require_board(self) -> Board:
         if self._board is None:
@@ -161,6 +182,7 @@ class Partitions:
         has_ended = grant.link_lost and not self._users.of(gpus)  # the VM that lost its links
         if own.active and grant.activated and not has_ended:
             return own.id
+        link_lost = grant.activated and not has_ended and self.note_cut(grant)
         if failed := self.failures.in_the_way(gpus):
             raise FabricError(f"Fabric Manager has just failed to activate {', '.join(failed)}. {_OTHER_GPUS}.")
         for partition in table:
@@ -181,10 +203,10 @@ class Partitions:
             if not error.is_hardware_fault:
                 raise
             self.failures.note_failure(addresses)
-            self._worker.run_soon()
+            self._on_change()
             raise FabricError(f"{error} {_OTHER_GPUS}.") from error
         self.failures.note_success(addresses)
-        self._mark_activated(owner, link_lost=grant.link_lost and not has_ended)
+        self._mark_activated(owner, link_lost=link_lost)
         _log.info("activated partition %d for %s", own.id, grant.pod or "a new pod")
         self._on_change()
         return own.id
@@ -194,70 +216,6 @@ class Partitions:
             record = self._file.record
             grants = (replace(g, activated=True, link_lost=link_lost) if g.owner == owner else g for g in record.grants)
             self._file.commit(replace(record, grants=tuple(grants)))
-
-    def _set_link_lost(self, owner: Owner) -> None:
-        with self._file.lock:
-            record = self._file.record
-            grants = tuple(replace(g, link_lost=True) if g.owner == owner else g for g in record.grants)
-            self._file.update(replace(record, grants=grants))
-
-    def _damaged(self, board: Board) -> list[Grant]:
-        """The activated grants whose partition is down, or was taken down by a restart that nobody has noted."""
-        grants = [grant for grant in self._file.record.grants if grant.activated]  # before the table, which is newer
-        try:
-            interrupted = {each.id for each in board.activations() if each.interrupted} if grants else set()
-        except FabricError:  # the step that sets Fabric Manager up reports it
-            interrupted = set()
-        return [
-            grant
-            for grant in grants
-            if audit.is_cut(board, grant.addresses)
-            or (not grant.link_lost and self.id_of(grant.addresses) in interrupted)
-        ]
-
-    def _mend(self, board: Board) -> None:
-        for grant in self._damaged(board):
-            partition = audit.partition_of(board.last_table(), grant.addresses)
-            if partition is None:
-                continue
-            if not grant.link_lost and self._users.of_open(grant.addresses):
-                self._set_link_lost(grant.owner)
-                self._on_change()
-            elif partition.active:
-                board.forget_interruption(partition.id)
-            may_try = self._clock.monotonic() >= self._mend_after and not self.failures.in_the_way(grant.addresses)
-            if may_try and not partition.active:
-                try:
-                    self.activate(grant)
-                except RefusedError:
-                    self._mend_after = self._clock.monotonic() + _MEND_SECONDS
-
-    def _testable(self, board: Board) -> list[tuple[str, ...]]:
-        return [gpus for gpus in self.failures.due() if self._is_idle(board.last_table(), gpus)]
-
-    def _is_idle(self, table: Sequence[Partition], gpus: Collection[str]) -> bool:
-        overlapped = any(each.active and not set(gpus).isdisjoint(each.addresses) for each in table)
-        return not overlapped and not self._users.of_open(gpus)
-
-    def _test(self, partition: Partition) -> bool | None:
-        """A `failures.Test`. It takes the lock for one partition only, so that pods can start in between."""
-        with self._changing.held():
-            board = self._board
-            if board is None or not self._is_idle(board.table(), partition.addresses):
-                return None
-            with self._file.lock:  # so that it is deactivated also if the agent dies now
-                record = self._file.record
-                self._file.update(replace(record, released=record.released | {partition.addresses}))
-            try:
-                board.activate(partition.id)
-            except FabricError as error:
-                if not error.is_hardware_fault:
-                    raise
-                self._forget(partition.addresses)
-                return False
-            board.deactivate(partition.id)
-            self._forget(partition.addresses)
-            return True
 
     def _deactivate_released(self) -> None:
         if self._board is None or not self._file.record.released:
@@ -290,17 +248,8 @@ class Partitions:
         with self._file.lock:
             self._file.update(replace(self._file.record, released=self._file.record.released - {addresses}))
 
-    def _work(self) -> float | None:
+    def _deactivate_until_done(self) -> float | None:
         self._deactivate_released()
-        if (board := self._board) is not None and board.failure is None:
-            try:
-                self._mend(board)
-                for gpus in self._testable(board):
-                    whole = [each for each in board.last_table() if len(each.addresses) == len(each.modules)]
-                    self.failures.examine(gpus, whole, self._test)
-                    self._on_change()
-            except FabricError as error:  # the next pass asks for this again
-                _log.warning("cannot test a failed partition: %s", error)
         return _RETRY_SECONDS if self._file.record.released and self._board is not None else None
 
     def _failed(self, message: str) -> PartitionError:

@@ -1,6 +1,7 @@
 """The grant record: what has been granted and activated, kept on the node so that a restart forgets none of it."""
 
 import logging
+import tempfile
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from gpu_fabric.publish.errors import RecordError
 _log = logging.getLogger(__name__)
 
 _FILE_NAME = "grants.json"
-_PROBE_NAME, _PROBE_BYTES = ".writable", 8192  # as large as the record of a full board
+_PROBE_BYTES = 8192  # as large as the record of a full board
 
 
 class Owner(NamedTuple):
@@ -111,7 +112,7 @@ class GrantFile:
         self._host, self._path = host, state_dir / _FILE_NAME
         self._record = GrantRecord()
         self._saved: GrantRecord | None = None
-        self._restored = False
+        self._restored = self._save_failed = False
 
     @property
     def record(self) -> GrantRecord:
@@ -144,6 +145,7 @@ class GrantFile:
                 try:
                     FORMAT.save(self._path, record)
                 except store.StoreError as error:
+                    self._save_failed = True
                     raise RecordError(str(error)) from error
             self._record = self._saved = record
 
@@ -162,15 +164,18 @@ class GrantFile:
                 _log.debug("%s", error)
 
     def read_back(self) -> None:
-        """Write the file again if it is lost or behind, and see that a further grant would fit. Raises RecordError."""
-        probe = self._path.with_name(_PROBE_NAME)
+        """After `load`: save the record if the file differs, and see that a grant would fit. Raises RecordError."""
         try:
             with self.lock:
-                if self._saved is not None and (self._restored or self._record != GrantRecord(self._record.boot_id)):
+                if self._save_failed:
+                    FORMAT.save(self._path, self._record)
+                elif self._restored or self._record != GrantRecord(self._record.boot_id):
                     FORMAT.save_if_changed(self._path, self._record)
-                    self._saved = self._record
-            store.replace_file(probe, bytes(_PROBE_BYTES))
-            probe.unlink(missing_ok=True)
+                self._saved, self._save_failed = self._record, False
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # A file with no name takes room as it is written, and is gone before anything reaches the disk.
+            with tempfile.TemporaryFile(dir=self._path.parent) as probe:
+                probe.write(bytes(_PROBE_BYTES))
         except OSError as error:
             raise RecordError(str(store.UnwritableError(self._path, error))) from error
         except store.StoreError as error:

@@ -78,7 +78,7 @@ class DevicePlugin:
         self._tracker.look_for(names)
         kubelet_error = _caught(KubeletError, self._tracker.poll)
         kept = self._use_devices(settings, usable, devices)
-        services.partitions.read_back()
+        services.mender.read_back()
         if kubelet_error and not (services.file.restored or self._tracker.has_looked):
             return _waiting_for_kubelet(kubelet_error)  # nobody knows yet what pods hold
 
@@ -149,7 +149,7 @@ class DevicePlugin:
             return _waiting_for_kubelet(kubelet_error)
         if holders := sorted(set(map(holder_of, claims.grants()))):
             self._watcher.run_soon()
-            return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end. Stop them when it suits.")
+            return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end.")
 
         self._servers.retire(self._servers.resources)
         self._allocator.set_offer(Offer(pause=Pause("its GPUs have been withdrawn")))
@@ -235,7 +235,7 @@ def build(services: Services) -> DevicePlugin:
     allocator = Allocator(services.claims, tracker, clock, grants_changed)
     servers = Servers(services.host, allocator, stream_changed)
     patcher = StatusPatcher(services.file, servers.counts, services.patch_status, services.read_status, clock)
-    watcher = Worker("device plugin", clock, Watcher(services, servers, tracker))
+    watcher = Worker("device plugin", clock, Watcher(services, servers, tracker, patcher))
     return DevicePlugin(services, tracker, allocator, servers, patcher, watcher)
 
 

@@ -16,7 +16,6 @@ _log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
 _FORBIDDEN = 403
-_PARTS = ("capacity", "allocatable")
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,13 @@ class StatusPatcher:
     def write_soon(self) -> None:
         self._worker.run_soon()
 
+    def read_back(self) -> None:
+        """Write soon if the Node no longer shows our last patch, as when the kubelet's older counts arrive after it."""
+        if (written := self._written) is not None and not self._shows(written):
+            self.write_soon()
+
     def write(self) -> None:
-        """Patch the Node if the counts have changed, or if it shows another counter. Raises NodeStatusError."""
+        """Patch the Node if the counts have changed, or if it shows others. Raises NodeStatusError."""
         with self._lock:
             counts = self._counts()
             if counts is None or not counts.capacity or (counts == self._written and self._shows(counts)):
@@ -89,11 +93,10 @@ class StatusPatcher:
         self._worker.close()
 
     def _shows(self, counts: Counts) -> bool:
-        """Only the counter is compared. The kubelet keeps the other keys right, and may be a moment behind us."""
-        status, key = self._read(), counts.counter
-        if status is None or key is None:
+        if (status := self._read()) is None:
             return True
-        return all((status.get(part) or {}).get(key) == str(counts.capacity[key]) for part in _PARTS)
+        parts = {"capacity": counts.capacity, "allocatable": counts.allocatable}
+        return all((status.get(name) or {}).get(key) == str(n) for name in parts for key, n in parts[name].items())
 
     def _remove(self, keys: list[str]) -> None:
         self._send(dict.fromkeys(keys), dict.fromkeys(keys))
