@@ -103,7 +103,7 @@ def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daem
     fix = {
         "host": f"It reads {daemon.config_path}; have its unit read {paths.CONFIG}",
         "container": "This driver image ignores NVFM_CONFIG_ variables; use a newer one that is not precompiled",
-        "gpu-operator": "Delete the operator's driver pod if it is outdated, or use a newer driver image",
+        "gpu-operator": "If the operator's driver pod is outdated, delete it once no VM runs; else use a newer image",
     }[source]
     what = f"in mode {running_mode(daemon)}, not {settings.mode}" if config.MODE in ignored else f"without {ignored[0]}"
     # The operator replaces its pod in its own time.

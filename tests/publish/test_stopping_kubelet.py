@@ -1,7 +1,7 @@
 """A kubelet that stops or starts at the worst moment."""
 
 import contextlib
-import socket
+import socketserver
 import tempfile
 import threading
 from pathlib import Path
@@ -16,7 +16,7 @@ from gpu_fabric.publish.kubelet.plugin_server import PluginServer
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
 from tests.agent.rig import eventually
 
-_HEADERS, _RST_STREAM, _SETTINGS, _REFUSED_STREAM = 1, 3, 4, 7
+_HEADERS, _SETTINGS, _GOAWAY = 1, 4, 7
 _PREFACE_BYTES = 24
 
 
@@ -26,35 +26,36 @@ def root():
         yield Path(folder)
 
 
-def frame(kind, stream=0, payload=b"", flags=0):
-    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+def frame(kind, payload=b"", flags=0):
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + bytes(4) + payload
 
 
-def refuse_every_stream(listener, streams):
-    """An HTTP/2 server that says of each request that it has not looked at it, as one that is shutting down does."""
-    connection, _ = listener.accept()
-    with connection, connection.makefile("rb") as incoming, contextlib.suppress(OSError):
-        incoming.read(_PREFACE_BYTES)
-        connection.sendall(frame(_SETTINGS) + frame(_SETTINGS, flags=1))
-        while header := incoming.read(9):
-            incoming.read(int.from_bytes(header[:3]))
-            if header[3] == _HEADERS:
-                streams.append(int.from_bytes(header[5:]))
-                connection.sendall(frame(_RST_STREAM, streams[-1], _REFUSED_STREAM.to_bytes(4)))
+class GoingAway(socketserver.StreamRequestHandler):
+    """Answers a request with GOAWAY for it and all others, as an HTTP/2 server does that is shutting down."""
+
+    def handle(self):
+        with contextlib.suppress(OSError):
+            self.rfile.read(_PREFACE_BYTES)
+            self.wfile.write(frame(_SETTINGS) + frame(_SETTINGS, flags=1))
+            while header := self.rfile.read(9):
+                self.rfile.read(int.from_bytes(header[:3]))
+                if header[3] == _HEADERS:
+                    self.server.requests += 1
+                    self.wfile.write(frame(_GOAWAY, bytes(8)))
 
 
 def test_a_call_that_the_kubelet_turns_away_is_not_repeated_by_grpc(root):
-    path, streams = root / sockets.POD_RESOURCES, []
+    path = root / sockets.POD_RESOURCES
     path.parent.mkdir(parents=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(path))
-        listener.listen()
-        server = threading.Thread(target=refuse_every_stream, args=[listener, streams], daemon=True)
-        server.start()
-        with pytest.raises(KubeletError, match="does not answer"):
-            PodResourcesClient(root, "gpu-fabric/agent", Clock()).allocatable()
-        server.join(10)
-    assert streams == [1]
+    with socketserver.ThreadingUnixStreamServer(str(path), GoingAway) as server:
+        server.requests, server.daemon_threads = 0, True
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(KubeletError, match="does not answer"):
+                PodResourcesClient(root, "gpu-fabric/agent", Clock()).allocatable()
+        finally:
+            server.shutdown()
+    assert server.requests == 1
 
 
 def test_a_socket_that_the_kubelet_removes_as_it_is_made_is_made_again(root, monkeypatch):
