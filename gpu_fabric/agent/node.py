@@ -47,7 +47,7 @@ class Observation:
     inventory: pci.Inventory | None = None
     selected: pci.Selected | None = None
     workloads: Sequence[str] = ()
-    holders: Mapping[str, str | None] = field(default_factory=dict)
+    holders: Mapping[str, str] = field(default_factory=dict)
     offered: Mapping[str, int] = field(default_factory=dict)
     fabric: FabricStatus | None = None
     gpus: Mapping[str, KnownGpu] = field(default_factory=dict)

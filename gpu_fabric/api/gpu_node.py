@@ -66,7 +66,7 @@ class DeviceStatus(Model):
     selected: bool = False
     """Whether the pool takes it."""
     holder: _Name | None = None
-    """The pod that it is granted to."""
+    """The pod that has it, as namespace/name, or a few words for a holder that has no name."""
     state: GpuState | None = None
     """Of a GPU or NVSwitch that the pool takes. A held one that is cordoned or goes bad keeps its holder."""
     reason: Word | None = None

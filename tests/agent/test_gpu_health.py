@@ -75,7 +75,7 @@ def test_a_held_gpu_keeps_its_holder_through_a_cordon_and_a_fault(serving):
     node.host.narrow_link(address)
     assert node.seconds_until(lambda: node.device(address)["state"] == "faulty") < 75
     assert (node.device(address)["reason"], node.device(address)["holder"]) == ("LinkNarrowed", "tenant/vm")
-    assert ("tenant/vm holds it" in node.warnings[0], node.host.unplug_requests()) == (True, [])
+    assert ("held by tenant/vm" in node.warnings[0], node.host.unplug_requests()) == (True, [])
 
     vm.release()
     node.rig.kubelet.remove(pod("vm"))
@@ -86,6 +86,16 @@ def test_a_held_gpu_keeps_its_holder_through_a_cordon_and_a_fault(serving):
     assert (node.offered(), node.warnings) == (8, [])
     reasons = [reason for _, reason in node.events_about(address)]
     assert reasons == ["GpuCordoned", "LinkNarrowed", "GpuCordoned", "GpuRecovered"]
+
+
+def test_a_cordon_waits_for_a_vm_outside_any_pod(serving):
+    node = serving(None, "gh200")
+    (gpu,) = node.host.layout.gpus
+    with node.host.hold([gpu.address]):
+        node.declare(cordons={gpu.address: ""})
+        assert node.device(gpu.address)["holder"] == "a process outside any pod"
+    node.one_pass()
+    assert "holder" not in node.device(gpu.address)
 
 
 def test_a_cordon_at_an_unknown_address_is_a_warning(serving):

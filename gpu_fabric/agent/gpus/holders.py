@@ -13,15 +13,17 @@ _SEARCH_SECONDS = 60  # finding a process means reading them all
 class Holders:
     def __init__(self, host: Host, publishing: Publishing) -> None:
         self._host, self._publishing = host, publishing
-        self._found: dict[str, str | None] = {}
+        self._found: dict[str, str] = {}
         self._found_until = 0.0
 
-    def of(self, inventory: pci.Inventory, selected: pci.Selected) -> Mapping[str, str | None]:
-        """The held functions, each with its pod. A VM outside any pod holds without a name."""
-        granted, now = self._publishing.holders(), self._host.clock.monotonic()
+    def of(self, inventory: pci.Inventory, selected: pci.Selected) -> Mapping[str, str]:
+        """The held functions, each with its pod, or a few words for a holder that has no name."""
+        granted = dict.fromkeys(self._publishing.held(), "a starting pod") | self._publishing.holders()
+        now = self._host.clock.monotonic()
         others = [card.primary for card in selected.cards if card.address not in granted]
         opened = {gpu.address for gpu in others if gpu.on_vfio and open_in_vm(self._host, gpu.address)}
         if opened != self._found.keys() or now >= self._found_until:
             pods = {holder.address: holder.pod for holder in pci.holders(self._host, inventory, opened) if holder.pod}
-            self._found, self._found_until = {address: pods.get(address) for address in opened}, now + _SEARCH_SECONDS
+            self._found = {address: pods.get(address, "a process outside any pod") for address in opened}
+            self._found_until = now + _SEARCH_SECONDS
         return {**self._found, **granted}

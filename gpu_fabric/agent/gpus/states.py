@@ -25,7 +25,7 @@ class _Standing(NamedTuple):
 
 
 def record_states(
-    roster: Roster, group: GpuGroup, node: NodeFacts, holders: Mapping[str, str | None], now: str, *, checked: bool
+    roster: Roster, group: GpuGroup, node: NodeFacts, holders: Mapping[str, str], now: str, *, checked: bool
 ) -> None:
     """Give each GPU its state. Unless the pass has `checked` everything, faults of its later steps still stand."""
     standings = {
@@ -48,7 +48,7 @@ def record_service(roster: Roster, group: GpuGroup, node: NodeFacts) -> None:
 
 
 def warnings(
-    gpus: Mapping[str, KnownGpu], group: GpuGroup, node: NodeFacts, holders: Mapping[str, str | None]
+    gpus: Mapping[str, KnownGpu], group: GpuGroup, node: NodeFacts, holders: Mapping[str, str]
 ) -> Iterator[str]:
     for address, known in sorted(gpus.items()):
         if known.state in OUT_OF_SERVICE:
@@ -69,7 +69,7 @@ def describe(address: str, state: str, message: str | None, holder: str | None) 
         waiting = f" It waits for {holder} to end; nothing is evicted." if holder else ""
         return f"{address} is cordoned{f' ({message})' if message else ''}.{waiting}"
     cause = message if message and address in message else f"{address} is faulty. {message}"
-    return f"{cause} {holder} holds it, and is not evicted." if holder else cause
+    return f"{cause} It is held by {holder}, which is not evicted." if holder else cause
 
 
 def _standing(address: str, known: KnownGpu, node: NodeFacts, *, held: bool, checked: bool) -> _Standing:

@@ -25,10 +25,9 @@ class Publish(Step):
         outcome = self._serve(plan, node, accepting=True)
         if outcome.reason == Reason.WAITING_FOR_PARTITIONS:
             return unanswered(outcome, plan)
-        if outcome.reason == Reason.LAYOUT_DOES_NOT_FIT and self._has_shrunk(node):
-            outcome = Reason.PUBLISHED.outcome("The kubelet has what is left of the layout.", outcome.warnings)
         settled = outcome.done or outcome.reason == Reason.NOTHING_TO_OFFER
-        if settled and (lost := _out_of_service(node)) and not self._could_start(plan.primary, node):
+        lost = node.withheld.intersection(node.taken) | node.given_up
+        if settled and lost and not self._could_start(plan.primary, node):
             message = f"No VM can start without {listing(sorted(lost))}. Mend or uncordon what it needs."
             outcome = Reason.NO_GPU_IN_SERVICE.outcome(message, outcome.warnings)
         return from_kubelet(outcome)
@@ -43,11 +42,6 @@ class Publish(Step):
         usable = node.usable if plan.primary.binder == "agent" else []
         return self._publishing.serve(plan.primary, node.inventory, usable, self._fabric.board(), accepting=accepting)
 
-    def _has_shrunk(self, node: NodeFacts) -> bool:
-        """Whether Fabric Manager's table lacks a GPU that is out of service, and so says nothing of the layout."""
-        listed = {address for partition in self._partitions() for address in partition}
-        return not listed.issuperset(_out_of_service(node))
-
     def _could_start(self, group: GpuGroup, node: NodeFacts) -> bool:
         """Whether a VM could start if no other ran."""
         if group.publisher.run_by is not RunBy.AGENT:  # it knows nothing of a cordon
@@ -60,10 +54,6 @@ class Publish(Step):
     def _partitions(self) -> list[tuple[str, ...]]:
         board = self._fabric.board()
         return [p.addresses for p in (board.last_table() if board else ()) if len(p.addresses) == len(p.modules)]
-
-
-def _out_of_service(node: NodeFacts) -> set[str]:
-    return node.withheld.intersection(node.taken) | node.given_up
 
 
 def from_kubelet(outcome: Outcome) -> StepResult:
