@@ -57,7 +57,7 @@ class Reason(StrEnum):
     AGENT_NOT_READY = (
         "AgentNotReady",
         "failed",
-        "By the deadline the agent's pod was not made, or has not answered",
+        "By the deadline the agent's pod was not made, is not Ready, or has not answered",
         "Read its log, or its DaemonSet's events",
     )
     PUBLISHER_NOT_READY = (
@@ -91,12 +91,6 @@ class Reason(StrEnum):
         "The API server refused the controller's write, and its answer is given. As a pool's warning, it is about "
         "another object",
         "Mend the admission policy or quota; `pulumi up --refresh` restores our RBAC",
-    )
-    DRIVER_POD_LOST = (
-        "DriverPodLost",
-        "warning",
-        "The driver's pod was removed under a running VM",
-        "Restart that VM if it has lost NVLink",
     )
     NOT_USABLE = (
         "NotUsable",
@@ -151,7 +145,11 @@ class Reason(StrEnum):
     NOT_IN_POOL = "NotInPool", "waiting", "No pool selects the node", "Run the `kubectl label` command that is given"
     JOINING = "Joining", "progressing", "The node is entering its pool"
     LEAVING = "Leaving", "progressing", "The node is leaving its pool"
-    AGENT_STARTING = "AgentStarting", "progressing", "The agent's pod is being started"
+    AGENT_STARTING = (
+        "AgentStarting",
+        "progressing",
+        "The agent's pod is being started, or is no longer Ready",
+    )
     AGENT_UPDATING = "AgentUpdating", "progressing", "The agent's pod is being replaced"
     PUBLISHER_STARTING = "PublisherStarting", "progressing", "The publisher's pod is being started"
     STARTING = "Starting", "progressing", "The agent is taking its first look"
@@ -171,7 +169,7 @@ class Reason(StrEnum):
     ABANDONED = (
         "Abandoned",
         "progressing",
-        "A deletion let go of a node that was unreachable for over 5 minutes",
+        "A deletion let go of a node that the controller has seen unreachable for over 5 minutes",
         "If it comes back without a reboot, run `gpu-fabric restore --all` on it",
     )
     HOST_READY = "HostReady", "ready", "The selection matches, and the IOMMU is on"
@@ -227,7 +225,7 @@ class Reason(StrEnum):
     LINK_NARROWED = (
         "LinkNarrowed",
         "warning",
-        "Its PCIe link has fewer lanes than it had or could have",
+        "Its PCIe link has fewer lanes than it had earlier in this boot, or than both its ends have",
         "Reseat the card or its riser",
     )
     NOT_IN_FABRIC = (
@@ -290,7 +288,7 @@ class Reason(StrEnum):
         "Incomplete",
         "failed",
         "That object has not arrived by the deadline",
-        "Check `namespace`, and run `pulumi up` again",
+        "Check `namespace`, and run `pulumi up --refresh`",
     )
     DRA_DRIVER_OUTDATED = (
         "DraDriverOutdated",
@@ -917,13 +915,13 @@ class Reason(StrEnum):
         "CounterNotPublished",
         "progressing",
         "The API server refuses the agent's patch of the Node",
-        "Run `pulumi up` to restore its RBAC",
+        "Check that the node reaches the API server; `pulumi up --refresh` restores our RBAC",
     )
     NODE_STATUS_NOT_CLEARED = (
         "NodeStatusNotCleared",
         "progressing",
         "The API server refuses the agent's patch of the Node",
-        "Run `pulumi up` to restore its RBAC",
+        "Check that the node reaches the API server; `pulumi up --refresh` restores our RBAC",
     )
     DEACTIVATING_PARTITIONS = (
         "DeactivatingPartitions",
