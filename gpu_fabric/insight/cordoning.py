@@ -76,7 +76,7 @@ def progress(request: Request, cluster: Cluster, evaluation: Evaluation) -> Prog
     if node is None:
         raise RefusedError(f"node {request.node} has left its pool meanwhile; see `gpu-fabric explain {request.node}`")
     gpus = [each for each in node.report.devices if each.selected and each.kind == "gpu"]
-    too_old = node.report.reason == Reason.SPEC_NOT_UNDERSTOOD or (gpus and not any(each.state for each in gpus))
+    too_old = node.report.reason == Reason.SPEC_NOT_UNDERSTOOD.value or (gpus and not any(each.state for each in gpus))
     if too_old and request.verb != "uncordon":
         return Progress(f"the agent on {node.name} is too old to {request.verb} a GPU; {_UPGRADE}", lasting=True)
     gpu_node = cluster.snapshot.gpu_nodes.get(node.name)

@@ -202,7 +202,7 @@ class _Trial:
                 f"{holders}; stop one, ask for another size, or add a node"
             )
             return _Nearness.FRAGMENTED, Explanation("waiting", Reason.NO_FREE_PARTITION, message)
-        if short and serving and view.out_of_service:  # such as an NVSwitch, or a GPU that a fixed layout needs
+        if short and serving and any(device.kind == "nvswitch" for device in view.out_of_service):
             return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "")
         if short or not in_slices or min(in_slices, len(free)) < demand.gpus:
             has = ", ".join(f"{name}: {allocatable(name)}" for name in short) or "no ResourceSlice with enough devices"

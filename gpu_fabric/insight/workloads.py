@@ -147,7 +147,7 @@ def _with_its_gpus(running: Explanation, pod: str, node: NodeOverview) -> Explan
     prefix = f"{Reason.NVLINK_LOST}: "
     if lost := next((each for each in warnings if each.startswith(prefix)), None):
         warnings.remove(lost)
-        message = f"{running.message}, but has lost NVLink: {lost.removeprefix(prefix)}"
+        message = f"{running.message}, but {lost.removeprefix(prefix)}"
         return replace(found, state="failed", reason=Reason.NVLINK_LOST, message=message)
     return found
 

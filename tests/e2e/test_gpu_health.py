@@ -164,7 +164,8 @@ def test_a_cordon_takes_one_gpu_and_its_partitions_off_offer_and_outlives_the_ag
     process = agent.process
     agent.signal(signal.SIGKILL)
     wait_for(lambda: agent.process not in (None, process), "the agent to restart")
-    wait_for(lambda: lab.nodes["hgx-1"].devices.allocatable().get("gpu-fabric.io/hgx-x1"), "the new agent's offer")
+    kubelet = lab.nodes["hgx-1"].devices
+    assert wait_for(lambda: kubelet.allocatable().get("gpu-fabric.io/hgx-x1"), "the new agent's first offer") == 5
     board.await_offer_without(board.cordoned)
     assert before in board.seen()["devices"]
 

@@ -11,8 +11,10 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from gpu_fabric.cli.cordons import cordon
 from gpu_fabric.cli.insight import explain, status
 from gpu_fabric.kube import kinds
+from gpu_fabric.lab import pulumi_cli
 from gpu_fabric.lab.kubevirt import running_kubevirt
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.manifests.guest import vm as vm_manifests
@@ -23,6 +25,7 @@ from tests.manifests.schemas import open_crd
 
 pytestmark = pytest.mark.lab
 
+MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
 SHARED = {"mode": "shared-nvswitch"}
 POD_MONITOR = kinds.Kind("monitoring.coreos.com/v1", "PodMonitor", "podmonitors")
 PROMETHEUS_RULE = kinds.Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")
@@ -61,8 +64,7 @@ def scraper(lab, stack):
 @pytest.fixture(scope="module")
 def viewer(lab, stack):
     """A kubeconfig with nothing but the role that the manual gives."""
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
-    role = lab.api.create(yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", manual, re.DOTALL)[1]))
+    role = lab.api.create(yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", MANUAL, re.DOTALL)[1]))
     subjects = [{"kind": "ServiceAccount", "name": "viewer", "namespace": "default"}]
     reference = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role["metadata"]["name"]}
     binding = {"kind": "ClusterRoleBinding", "metadata": {"name": "viewer"}, "roleRef": reference, "subjects": subjects}
@@ -202,6 +204,22 @@ def test_other_pods_get_their_own_reason(lab, viewer):
     assert until(viewer, "NoIommu", "unlucky", "-n", "default")["node"] == "old-1"
 
 
+def test_a_cordon_needs_one_right_more_and_says_where_it_is_not_honoured(lab, viewer):
+    def first_free(node):
+        (seen,) = (each for each in answer(status, viewer)["nodes"] if each["name"] == node)
+        return "--device-id=" + next(each["address"] for each in seen["devices"] if each["state"] == "free")
+
+    ours, theirs = ("hgx-1", first_free("hgx-1")), ("dra-1", first_free("dra-1"))
+    refused = invoke(cordon, viewer, *ours)
+    assert (refused.exit_code, "right to patch nodes" in refused.stderr) == (1, True)
+    role = lab.api.get(kinds.Kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles"), "gpu-fabric-viewer")
+    role["rules"].append(yaml.safe_load(re.search(r"`(\{apiGroups.*)`", MANUAL)[1]))
+    lab.api.replace(role)
+    wait_for(lambda: invoke(cordon, viewer, *ours).exit_code == 0, "the right to apply")
+    ignored = invoke(cordon, viewer, *theirs)
+    assert (ignored.exit_code, "NVIDIA's DRA driver knows nothing of it" in ignored.stderr) == (1, True)
+
+
 def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
     for title, query in prometheus.panel_queries().items():
         wait_for(lambda query=query: scraper.query(query), f"data in the panel {title}", 60)
@@ -210,7 +228,7 @@ def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
     assert scraper.query(prometheus.panel_queries(pool="old")["Active partitions by size"]) == []
 
     (group,) = lab.api.get(PROMETHEUS_RULE, "gpu-fabric", "gpu-fabric")["spec"]["groups"]
-    for rule in group["rules"]:
+    for rule in (each for each in group["rules"] if each["alert"] != "GpuFabricNvLinkLost"):  # see test_gpu_health.py
         selectors = re.findall(r"(\w+)\{(.*?)\}", rule["expr"])
         assert selectors
         for metric, matchers in selectors:
@@ -219,6 +237,7 @@ def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
             assert scraper.query(f"{metric}{{{present}}}"), rule["alert"]
     failed = {"pool": "old", "node": "old-1", "reason": "NoIommu"}
     holding = {rule["alert"]: found for rule in group["rules"] if (found := scraper.query(rule["expr"]))}
+    assert sorted(labels["node"] for labels, _ in holding.pop("GpuFabricGpuCordonedLong")) == ["dra-1", "hgx-1"]
     assert holding == {"GpuFabricNodeFailed": [(failed, 1)]}
     agents = scraper.query("gpu_fabric_node_phase")
     assert sorted(labels["node"] for labels, _ in agents) == ["dra-1", "hgx-1", "old-1"]
@@ -236,6 +255,16 @@ def test_a_new_dashboard_replaces_its_config_map_and_nothing_else(lab, stack):
     after = lab.api.get(kinds.CONFIG_MAP, "gpu-fabric-dashboard", "gpu-fabric")
     assert json.loads(after["data"]["gpu-fabric.json"]) == {"title": "new"}
     assert after["metadata"]["uid"] != before["metadata"]["uid"]
+
+
+def test_a_deleted_crd_is_named_and_its_fix_works(lab, stack, viewer):
+    crds = kinds.Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+    lab.api.delete(crds, "gpunodes.gpu-fabric.io")
+    wait_for(lambda: answer(status, viewer)["missingCrds"] == ["GpuNode"], "the CRD to go")
+    assert "CrdMissing: the cluster has lost the CRD of GpuNode" in invoke(status, viewer).stdout
+    assert "`pulumi up --refresh`" in invoke(explain, viewer, "hgx-1").stderr
+    pulumi_cli.run(lab.plane, stack.folder, "up", "--refresh", "--yes", "--skip-preview")
+    until(viewer, "Ready", "hgx-1", saying="is cordoned")
 
 
 def test_watch_follows_changes_across_a_restart_of_the_api_server(lab, viewer):

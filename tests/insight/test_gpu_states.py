@@ -135,10 +135,10 @@ def test_a_vm_is_told_of_its_own_gpus_only(scene, out, told, named):
 )
 def test_the_vm_that_lost_nvlink_is_told_so_and_no_other(board, named, reason):
     board.held = {"n1": {"vm": (partition(2), [0, 1])}}
-    report(board)["warnings"] = [f"NvLinkLost: Restart {named}"]
+    report(board)["warnings"] = [f"NvLinkLost: {named} lost it"]
     found = board.explain(RUNNING)
     assert (found.reason, found.warnings) == (reason, [])
-    assert found.message.endswith(f"has lost NVLink: Restart {named}") == (reason == "NvLinkLost")
+    assert found.message.endswith(f", but {named} lost it") == (reason == "NvLinkLost")
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,13 @@ def test_a_partition_with_one_bad_gpu_is_not_free(board, out, held, reason):
     found = board.explain(pod(partition(4)))
     assert found.reason == reason
     assert reason != "NoFreePartition" or "has 5 free GPUs" in found.message
+
+
+def test_a_switch_that_is_out_of_service_is_named_and_a_gpu_is_not_blamed_for_it(scene):
+    scene.allocatable = {GPU: 7, f"{GPU}-nvswitch": 0}
+    for kind, reason in (("nvswitch", "GpusOutOfService"), ("gpu", "NotEnoughOffered")):
+        scene.out = {"n1": {7: faulty() | {"kind": kind}}}
+        assert scene.explain(pod({GPU: 1, f"{GPU}-nvswitch": 1})).reason == reason
 
 
 def test_a_node_with_no_gpu_in_service_gives_its_gpus_and_one_that_has_failed_gives_its_failure(scene):
