@@ -24,9 +24,7 @@ def _mend_gpu(host: SimulatedHost, address: str) -> None:
 
 
 def _bridge_error(host: SimulatedHost, address: str) -> None:
-    if not (bridge := host.layout.bridge_of(address)):
-        raise HostError(f"The simulated {host.machine} has no bridge above {address}. Use fatal-error.")
-    host.count_fatal_error(bridge)
+    host.count_fatal_error(host.layout.bridge_of(address) or address)
 
 
 def _fabric(host: SimulatedHost, *, running: bool = True) -> SimulatedNvidia:
@@ -52,8 +50,8 @@ _COUNTED = "The kernel never lowers that count. The GPU returns by itself once t
 FAULTS: Mapping[str, Fault] = {
     "unreachable": Fault("The GPU reads as all ones", "required", SimulatedHost.make_unreachable, _mend_gpu),
     "off-bus": Fault("The GPU leaves the PCI bus", "required", SimulatedHost.remove_from_bus, _mend_gpu),
-    "fatal-error": Fault("The GPU counts a fatal PCIe error", "required", SimulatedHost.count_fatal_error, _COUNTED),
-    "bridge-error": Fault("The bridge above the GPU counts a fatal PCIe error", "required", _bridge_error, _COUNTED),
+    "fatal-error": Fault("The GPU sends a fatal PCIe error", "required", SimulatedHost.count_fatal_error, _COUNTED),
+    "bridge-error": Fault("The bridge above the GPU has a fatal PCIe error", "required", _bridge_error, _COUNTED),
     "narrow-link": Fault("The GPU's link drops to 4 lanes", "required", SimulatedHost.narrow_link, _mend_gpu),
     "reserved-region": Fault(
         "The firmware reserves a one-to-one mapping for the GPU", "required", SimulatedHost.reserve_region, _mend_gpu

@@ -72,7 +72,11 @@ def _answers(host: Host, address: str) -> bool | None:
 
 
 def _fatal_errors(host: Host, address: str) -> int | None:
-    return natural((host.read(f"{DEVICES}/{address}/aer_dev_fatal") or "").partition("TOTAL_ERR_FATAL ")[2])
+    folder = f"{DEVICES}/{address}"
+    # The kernel will not ask a card about its fatal error, so it counts that only in the total of the root port.
+    total = natural(host.read(f"{folder}/aer_rootport_total_err_fatal"))
+    own = natural((host.read(f"{folder}/aer_dev_fatal") or "").partition("TOTAL_ERR_FATAL ")[2])
+    return max((count for count in (total, own) if count is not None), default=None)
 
 
 def _link(host: Host, address: str, port: str | None) -> Link | None:
@@ -109,8 +113,8 @@ def fatal_error(address: str, where: str) -> Notice:
     return Notice(
         address,
         Reason.FATAL_PCIE_ERROR,
-        f"{subject} has counted a fatal PCIe error. Read the kernel log's AER lines; if it recurs, reseat or replace "
-        "the card.",
+        f"{subject} has counted a fatal PCIe error. The kernel log's AER lines name the device that sent it; if it "
+        "recurs, reseat or replace that card.",
     )
 
 

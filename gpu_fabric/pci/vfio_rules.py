@@ -66,6 +66,7 @@ class Rules:
         for function in unit:
             yield from self._claimed_memory(function)
             yield from self._unassigned_bar(function)
+            yield from self._power_error(function)
             if function.on_vfio and function.enabled_vfs:  # vfio_pci_validate_vf_token, once a VF is open
                 yield checks.vfs_enabled(function)
 
@@ -147,6 +148,21 @@ class Rules:
                 claims[parents[-1][1]][name] = None
             parents.append((depth, name))
         return claims
+
+    def _power_error(self, function: Function) -> Iterator[Notice]:
+        # vfio_pci_core_enable, which must wake it. After one failure, runtime power management refuses every request.
+        address = function.address
+        if (
+            function.on_vfio
+            and self._host.read(f"{DEVICES}/{address}/power/runtime_status") == "error"
+            and self._host.read("sys/module/vfio_pci/parameters/disable_idle_d3") != "Y"
+        ):
+            yield Notice(
+                address,
+                Reason.NOT_USABLE,
+                f"The kernel once failed to change the power state of {address}, and will not wake it for a VM. "
+                "Reboot the node; if it recurs, boot with vfio_pci.disable_idle_d3=1.",
+            )
 
     def _unassigned_bar(self, function: Function) -> Iterator[Notice]:
         # pci_enable_resources, which vfio_pci_core_enable needs.

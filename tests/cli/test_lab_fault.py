@@ -44,9 +44,11 @@ def test_each_fault_of_a_gpu_shows_and_is_mended(machine):
         assert seen() == expected
         assert succeeds(host, name, "-d", GPU, "--mend") == f"n-1 {GPU}: Mended.\n"
         assert seen() == (True, True, 16, [])
+    port = host.layout.bridge_of(GPU)
     for name in ("fatal-error", "bridge-error", "bridge-error"):
         succeeds(host, name, "-d", GPU)
-    assert read_health(host, GPU).fatal_errors == {GPU: 1, host.layout.bridge_of(GPU): 2}
+    assert read_health(host, GPU).fatal_errors == {GPU: 0, port: 3}
+    assert host.read(f"sys/bus/pci/devices/{port}/aer_dev_fatal").endswith("TOTAL_ERR_FATAL 2")
 
 
 def test_each_fault_of_fabric_manager():
@@ -96,7 +98,7 @@ def test_each_fault_of_fabric_manager():
         ("gh200", ["fatal-error", "-d", "9:01:00.0", "--mend"], 2, "never lowers"),
         ("gh200", ["fm-hang", "-d", GPU], 2, "Leave out --device-id"),
         ("gh200", ["fm-crash"], 1, "Use an HGX node"),
-        ("desktop", ["bridge-error", "-d", "06:00.0"], 1, "Use fatal-error"),
+        ("desktop", ["bridge-error", "-d", "06:00.0"], 1, "no root port"),
         ("hgx-h100", ["fm-crash"], 1, "Deploy a pool"),
     ],
 )

@@ -5,7 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from tests.pci.rigs import RealRig
+from tests.pci import real_qemu
+from tests.pci.rigs import DEVICES, RealRig
 
 LOG = "/tmp/agent.log"
 
@@ -34,15 +35,30 @@ def allocatable():
 
 
 def start_vm(pod):
-    """Admit a pod, and open what it is granted as QEMU would."""
+    """Admit a pod, and start a real QEMU on what it is granted."""
     granted = _running["kubelet"].admit(pod)
     _vm.callback(_running["kubelet"].remove, pod)
-    _vm.enter_context(RealRig().hold(granted.addresses[0]))
+    _running["qemu"] = _vm.enter_context(real_qemu.holding(granted.addresses[0]))
     return granted.addresses
 
 
+def vm_was_reset():
+    return _running["qemu"].was_reset()
+
+
+def reset(address):
+    RealRig().host.write(f"{DEVICES}/{address}/reset", "1")
+
+
+def remove_from_bus(address):
+    RealRig().remove_from_bus(address)
+
+
+def rescan():
+    RealRig().mend()
+
+
 def stop_vm():
-    """Fails if the VM was ever asked to give up its GPU."""
     _vm.close()
 
 

@@ -197,10 +197,10 @@ class RealRig(Rig):
         self.host.write("sys/module/relabel/parameters/narrow", address[5:10])
 
     def claim_memory(self, address, name="BOOTFB"):
-        subprocess.run(["modprobe", "spoil_bar", f"bus={int(address[5:7], 16)}", f"claim={name}"], check=True)
+        self.spoil(address, f"claim={name}")
 
-    def unassign_bar(self, address):
-        subprocess.run(["modprobe", "spoil_bar", f"bus={int(address[5:7], 16)}"], check=True)
+    def spoil(self, address, how):
+        subprocess.run(["modprobe", "spoil", f"bus={int(address[5:7], 16)}", how], check=True)
 
     def allow_unsafe_interrupts(self):
         self.host.write(UNSAFE_INTERRUPTS, "Y")
@@ -229,8 +229,8 @@ class RealRig(Rig):
     def mend(self, address=None):
         for name in ("dead", "narrow"):
             self.host.write(f"sys/module/relabel/parameters/{name}", "-")
-        if self.host.exists("sys/module/spoil_bar"):
-            subprocess.run(["modprobe", "-r", "spoil_bar"], check=True)
+        if self.host.exists("sys/module/spoil"):
+            subprocess.run(["modprobe", "-r", "spoil"], check=True)
         if not all(self.host.exists(f"{DEVICES}/{each}") for each in AT_BOOT):
             self.host.write("sys/bus/pci/rescan", "1")
 

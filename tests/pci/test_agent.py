@@ -37,16 +37,16 @@ def create_gpu_node(api):
 
 @pytest.mark.vm
 @pytest.mark.lab
-def test_the_agent_converges_and_releases_a_node():
+def test_the_agent_converges_loses_a_gpu_and_releases_a_node():
     def inside(function, *arguments):
         return guest.call(agent_guest.__name__, function.__name__, *arguments)
 
     def status():
         return plane.api.get(kinds.GPU_NODE, NODE).get("status", {})
 
-    def reach(phase):
+    def reach(phase, condition=lambda: True):
         try:
-            wait_for(lambda: status().get("phase") == phase, phase, 240)
+            wait_for(lambda: status().get("phase") == phase and condition(), phase, 240)
         except Exception as error:
             error.add_note(f"{status()}\n{guest.run(f'cat {agent_guest.LOG}').stdout}")
             raise
@@ -54,6 +54,10 @@ def test_the_agent_converges_and_releases_a_node():
 
     def drivers():
         return {address: driver for address, (driver, _) in inside(agent_guest.state).items()}
+
+    def state_of(address):
+        (device,) = (each for each in status()["devices"] if each["address"] == address)
+        return device.get("state"), device.get("reason")
 
     vmlab.require()
     vmlab.precompile("gpu_fabric.agent.loop", "gpu_fabric.daemon.serving", "gpu_fabric.lab.device_manager")
@@ -71,11 +75,21 @@ def test_the_agent_converges_and_releases_a_node():
         assert {device["address"]: device["driver"] for device in ready["devices"]} == drivers() == bound
         assert inside(agent_guest.allocatable)[RESOURCE] == 2
 
-        assert inside(agent_guest.start_vm, POD) in ([GPU], [BRIDGED])
+        (held,) = inside(agent_guest.start_vm, POD)
+        (idle,) = {GPU, BRIDGED} - {held}
+        inside(agent_guest.remove_from_bus, idle)
+        lost = reach("Ready", lambda: state_of(idle) == ("faulty", "GpuMissing"))
+        assert [warning for warning in lost["warnings"] if idle in warning]
+        reach("Ready", lambda: state_of(held) == ("held", None) and inside(agent_guest.allocatable)[RESOURCE] == 1)
+
         plane.api.patch(kinds.GPU_NODE, NODE, {"spec": {"intent": "Release"}})
         assert "default/vm" in reach("Blocked")["message"]
-        assert drivers() == bound
+        assert inside(agent_guest.state)[held] == ["vfio-pci", "vfio-pci"]
+        assert not inside(agent_guest.vm_was_reset)  # by any of the agent's passes so far
+        inside(agent_guest.reset, held)
+        assert inside(agent_guest.vm_was_reset)
 
         inside(agent_guest.stop_vm)
         reach("Released")
+        inside(agent_guest.rescan)
         assert inside(agent_guest.state) == at_boot

@@ -1,14 +1,22 @@
-"""Runs contract.py on the simulated kernel, and on Linux 6.1 and 6.12 in the emulated host."""
+"""Runs contract.py and health_contract.py on the simulated kernel, and on Linux 6.1 and 6.12 in the emulated host."""
 
 import pytest
 
 from tests import vmlab
-from tests.pci import contract, rigs
+from tests.pci import contract, health_contract, rigs
 
 
 @pytest.mark.parametrize("name", contract.SHARED + contract.WITHOUT_IOMMU)
 def test_simulated_kernel(name, memory_path):
     getattr(contract, name)(rigs.SimulatedRig(memory_path, iommu=name in contract.SHARED))
+
+
+@pytest.mark.parametrize("name", health_contract.SHARED + health_contract.POOR_FIRMWARE)
+def test_health_on_the_simulated_kernel(name, memory_path):
+    rig = rigs.SimulatedRig(memory_path)
+    if name in health_contract.POOR_FIRMWARE:
+        rig.use_poor_firmware()
+    getattr(health_contract, name)(rig)
 
 
 @pytest.fixture(scope="module", params=vmlab.KERNELS)
@@ -23,6 +31,21 @@ def guest(request):
 @pytest.mark.parametrize("name", contract.SHARED + contract.REAL_ONLY)
 def test_real_kernel(guest, name):
     guest.call(contract.__name__, "on_real_kernel", name)
+
+
+@pytest.mark.vm
+@pytest.mark.parametrize("name", health_contract.SHARED + health_contract.REAL_ONLY)
+def test_health_on_a_real_kernel(guest, name):
+    guest.call(health_contract.__name__, "on_real_kernel", name)
+
+
+@pytest.mark.vm
+@pytest.mark.parametrize("kernel", vmlab.KERNELS)
+def test_real_kernel_with_poor_firmware(kernel):
+    vmlab.require()
+    with vmlab.boot(rigs.TOPOLOGY, kernel=kernel, reserved=health_contract.RESERVED) as guest:
+        for name in health_contract.POOR_FIRMWARE:
+            guest.call(health_contract.__name__, "on_real_kernel", name)
 
 
 @pytest.mark.vm

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from gpu_fabric.host import HostError
+from gpu_fabric.lab.hardware import Device, Machine
 from gpu_fabric.pci import Selection, health, scan
 from gpu_fabric.pci.health import Health, Link, read_health
 from tests.clock import SkippingClock
@@ -51,6 +52,21 @@ def test_absent_attributes_prove_nothing(host):
     attribute(host, "config").unlink()
     assert read_health(host, GPU).reachable is None
     assert not health.stays_unreachable(host, GPU)
+
+
+def test_a_functions_own_count_of_fatal_errors_is_read_where_a_kernel_keeps_it(host):
+    attribute(host, "aer_dev_fatal").write_text("DLP 2\nMalfTLP 2\nTOTAL_ERR_FATAL 3\n")
+    assert read_health(host, GPU).fatal_errors == {GPU: 3, PORT: 0}
+
+
+def test_every_bridge_on_the_way_is_read_and_the_nearest_bounds_the_link(machine):
+    path = ["0000:00:01.0", "0000:01:00.0", "0000:02:00.0", "0000:03:00.0"]
+    bridges = [Device(a, "1000:c030", "060400", n, bridge=path[n - 1] if n else None) for n, a in enumerate(path[:3])]
+    host, _ = machine(Machine("switched", (*bridges, Device(path[3], "10de:2330", "030200", 3, bridge=path[2]))))
+    host.count_fatal_error(path[2])
+    attribute(host, "max_link_width", path[2]).write_text("8\n")
+    reading = read_health(host, path[3])
+    assert ([reading.fatal_errors[address] for address in path], reading.link.most) == ([1, 0, 1, 0], 8)
 
 
 def test_a_virtual_function_is_reachable_without_a_vendor_id(machine):

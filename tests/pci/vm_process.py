@@ -12,6 +12,7 @@ import sys
 
 SET_IOMMU, GET_STATUS, SET_CONTAINER, GET_DEVICE_FD, GET_INFO, SET_IRQS = 0x3B66, 0x3B67, 0x3B68, 0x3B6A, 0x3B6B, 0x3B6E
 TYPE1V2_IOMMU, GROUP_VIABLE, DEVICE_IS_PCI, EVENTFD_TRIGGER, REQUEST_IRQ = 3, 1, 2, 0x24, 4
+BAR_4 = 4 << 40
 
 
 def open_as_qemu(address):
@@ -34,6 +35,16 @@ def open_as_qemu(address):
     return opened
 
 
+def start_and_stop(address):
+    """Open a function and map its memory, as a starting VM does. Raises OSError if the kernel refuses."""
+    opened = open_as_qemu(address)
+    try:
+        mmap.mmap(opened[2], 4096, offset=BAR_4).close()
+    finally:
+        for descriptor in reversed(opened):
+            os.close(descriptor)
+
+
 def main(command, address, mapping=None):
     with open("/proc/self/comm", "w") as comm:
         comm.write(command)
@@ -44,7 +55,7 @@ def main(command, address, mapping=None):
         os.mknod(node, 0o20600, os.stat(f"/dev/nvidia{int(address[5:7], 16) - 1}").st_rdev)
         device, offset = os.open(node, os.O_RDWR), 0
     else:
-        device, offset = open_as_qemu(address)[2], 4 << 40  # BAR 4
+        device, offset = open_as_qemu(address)[2], BAR_4
         fcntl.ioctl(device, SET_IRQS, struct.pack("5Ii", 24, EVENTFD_TRIGGER, REQUEST_IRQ, 0, 1, request))
     if mapping:
         kept.append(mmap.mmap(device, 4096, offset=offset))

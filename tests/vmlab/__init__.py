@@ -25,7 +25,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.vmlab import image
+from tests.vmlab import firmware, image
 from tests.vmlab.image import KERNELS, LabError, unpacked
 
 __all__ = ["ADDRESS", "KERNELS", "Guest", "LabError", "boot", "missing", "precompile", "require", "run", "unpacked"]
@@ -112,7 +112,17 @@ class Guest:
 
 @contextlib.contextmanager
 def boot(
-    topology="mixed", *, kernel="6.1", append="", iommu=True, acs=True, drivers=True, shares=(), ports=(), memory=768
+    topology="mixed",
+    *,
+    kernel="6.1",
+    append="",
+    iommu=True,
+    acs=True,
+    drivers=True,
+    shares=(),
+    ports=(),
+    memory=768,
+    reserved=(),
 ):
     """Boot a guest for the length of a `with` block.
 
@@ -122,6 +132,7 @@ def boot(
     drivers:  load the stub drivers at boot; if not, `modprobe -a nvidia siblings` does it later
     shares:   more folders to see read-only, at their own paths
     ports:    TCP ports of this machine's loopback to reach at the guest's; the guest has no other network
+    reserved: functions for which the firmware reserves a region; such firmware has no interrupt remapping either
     """
     vmlinuz, initramfs = image.prepare(kernel)
     compileall.compile_dir(_REPOSITORY / "gpu_fabric", quiet=2)
@@ -157,8 +168,11 @@ def boot(
         work = Path(folder)
         (work / "root/lab").mkdir(parents=True)
         (work / "root/lab/setup").write_text("\n".join(setup) + "\n")
+        if reserved:
+            (work / "root/kernel/firmware/acpi").mkdir(parents=True)
+            (work / "root/kernel/firmware/acpi/dmar.aml").write_bytes(firmware.dmar(reserved))
         image.pack(work / "root", work / "extra")
-        (work / "initramfs").write_bytes(initramfs.read_bytes() + (work / "extra").read_bytes())
+        (work / "initramfs").write_bytes((work / "extra").read_bytes() + initramfs.read_bytes())
         with subprocess.Popen(qemu, cwd=work, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
             try:
                 guest = Guest(process, work / "console")
@@ -191,7 +205,7 @@ def _add_cards(qemu, setup, topology, acs):
         qemu += ["-device", f"{port},disable-acs={'off' if acs and kind != 'bridged' else 'on'}"]
         for function, label in enumerate(card):
             multifunction = "on" if len(card) > 1 else "off"
-            qemu += ["-device", f"virtio-rng-pci,bus=port{bus},addr=0.{function},multifunction={multifunction}"]
+            qemu += ["-device", f"virtio-rng-pci,aer=on,bus=port{bus},addr=0.{function},multifunction={multifunction}"]
             labels.append(f"{bus:02x}:00.{function}/{label}")
     # QEMU cannot set a device's PCI ID, so a guest module wraps the bus's configuration reads.
     setup.append(f"modprobe relabel ids={','.join(labels)}")

@@ -19,7 +19,7 @@ CACHE = Path(
 _HERE = Path(__file__).resolve().parent
 _MODULES = [
     *("virtio_pci", "virtio_net", "9pnet_virtio", "9p"),
-    *("vfio_pci", "vfio_iommu_type1", "pci_stub"),
+    *("vfio_pci", "vfio_iommu_type1", "pci_stub", "aer_inject"),
     *("overlay", "veth"),  # for containers
 ]
 

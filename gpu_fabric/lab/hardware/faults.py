@@ -30,11 +30,19 @@ class BreakableHost(KernelHost):
                     kernel.state.absent.append(device.address)
 
     def count_fatal_error(self, address: str) -> None:
-        """One more fatal AER error, on a function or a bridge. The count ends only with a rescan or a reboot."""
+        """A function or a bridge sends a fatal AER error. Its root port counts that, and a bridge counts its own."""
         with self._kernel() as kernel:
             self._card_on_bus(kernel, address)
-            path = self.path(f"{tree.DEVICES}/{address}/aer_dev_fatal")
-            tree.replace(path, tree.fatal_errors(int(path.read_text().split()[-1]) + 1).encode())
+            port = address
+            while above := self.layout.bridge_of(port):
+                port = above
+            total = self.path(f"{tree.DEVICES}/{port}/aer_rootport_total_err_fatal")
+            if not total.exists():
+                raise HostError(f"The simulated {self.machine} has no root port above {address}. Use a server.")
+            tree.replace(total, f"{int(total.read_text()) + 1}\n".encode())
+            if kernel.devices[address].class_code.startswith("0604"):
+                own = self.path(f"{tree.DEVICES}/{address}/aer_dev_fatal")
+                tree.replace(own, tree.fatal_errors(int(own.read_text().split()[-1]) + 1).encode())
 
     def narrow_link(self, address: str, width: int = 4) -> None:
         with self._kernel() as kernel:

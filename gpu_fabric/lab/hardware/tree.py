@@ -104,6 +104,8 @@ def add_device(root: Path, machine: Machine, device: Device, iommu: bool) -> Non
         "max_link_width": str(LANES),
         "aer_dev_fatal": fatal_errors(0).strip(),
     }
+    if code.startswith("0604") and not device.bridge:
+        attributes["aer_rootport_total_err_fatal"] = "0"
     if code.startswith("0300"):
         attributes["boot_vga"] = str(int(device.boot_display))
     if device.vpd:
