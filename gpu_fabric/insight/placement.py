@@ -31,6 +31,7 @@ from gpu_fabric.text import listing
 
 _CORDON = "node.kubernetes.io/unschedulable"
 _SCHEDULABLE = "kubevirt.io/schedulable"
+_CPU_MANAGER = frozenset({"kubevirt.io/cpumanager", "cpumanager"})  # the second before KubeVirt 1.8
 
 
 class _Nearness(IntEnum):
@@ -124,6 +125,11 @@ class _Trial:
             return _Nearness.NOT_SELECTED, Explanation("failed", Reason.SELECTOR_MISMATCH, message)
         if kubevirts and _SCHEDULABLE not in kubevirts:
             fix = "virt-handler sets that by what the node can do, so change the VM's CPU or machine settings"
+            if kubevirts.keys() & _CPU_MANAGER:
+                fix = (
+                    "a VM with dedicated cores needs the kubelet's cpuManagerPolicy: static and KubeVirt's feature "
+                    "gate CPUManager, and virt-handler then sets that label; set both, or do not pin the VM"
+                )
             message = f"node {node.name} lacks {labels_text(kubevirts)}; {fix}"
             return _Nearness.NOT_SELECTED, Explanation("failed", Reason.SELECTOR_MISMATCH, message)
         if not scheduling.affinity_allows(node.view, self.pod):
@@ -233,7 +239,7 @@ def _out_of_service(node: NodeOverview, demand: Demand, holders: str) -> Explana
 
 
 def _is_kubevirts(label: str) -> bool:
-    return label == _SCHEDULABLE or label.partition("/")[0].endswith(".node.kubevirt.io")
+    return label in (_SCHEDULABLE, *_CPU_MANAGER) or label.partition("/")[0].endswith(".node.kubevirt.io")
 
 
 def _tainted(node: str, taint: Taint) -> Explanation:

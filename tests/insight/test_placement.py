@@ -60,6 +60,15 @@ def test_kubevirts_labels_are_left_to_virt_handler():
     assert scene.settle().explain(launcher).reason == "NoIommu"
 
 
+@pytest.mark.parametrize("label", ["kubevirt.io/cpumanager", "cpumanager"])
+def test_a_pinned_vm_is_told_of_the_cpu_manager_and_not_to_label_the_node(label):
+    scene = Scene("n1").declare({}).settle()
+    scene.labels("n1").update(SCHEDULABLE | {label: "false"})
+    message = scene.explain(pod({GPU: 1}, nodeSelector=SCHEDULABLE | {label: "true"})).message
+    assert "cpuManagerPolicy: static and KubeVirt's feature gate CPUManager" in message
+    assert "label the node" not in message
+
+
 def test_a_pod_that_is_meant_for_a_node_outside_our_pools_is_left_to_the_scheduler():
     scene = Scene("n1").declare({"workload": "container"}).settle()
     scene.add_node("other", pool="legacy")
