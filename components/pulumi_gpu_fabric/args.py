@@ -121,8 +121,7 @@ class NodeImageArgs(TypedDict, total=False):
     kernel_module_type: Input[Literal["open", "proprietary"] | None]
     """Talos: which extension brings NVIDIA's kernel modules. Unset means open."""
     disable_workload_isolation: Input[bool | None]
-    """Talos from 1.14: let privileged pods see the host's processes. Unset means only for DRA and Fabric
-    Manager."""
+    """Talos from 1.14: let privileged pods see the host's processes. Unset means where the pool needs that."""
     modules: Input[Sequence[Input[str]] | None]
     """More kernel modules to load at boot, such as ib_umad."""
     packages: Input[Sequence[Input[str]] | None]

@@ -8,6 +8,7 @@ import click
 from gpu_fabric.node_image import render
 from gpu_fabric.node_image.merge.user_data import MAX_BYTES
 from gpu_fabric.spec import ClusterSpec, PoolSpec, SpecError, load_cluster
+from gpu_fabric.spec.rules import node_image as node_image_rules
 
 
 @click.command("node-image")
@@ -31,7 +32,10 @@ def node_image(file: Path, pool_name: str | None, user_data: str | None, schemat
     text = image.schematic_text if schematic else image.text
     if text is None:
         raise click.ClickException(f"only Talos has a schematic, and pool {pool.name} is {image.os}; drop --schematic")
-    for warning in dict.fromkeys(map(str, [*pool.warnings(), *image.warnings])):
+    # The image's own warnings know what the user data has settled.
+    about_image = list(node_image_rules.warnings(pool))
+    others = [warning for warning in pool.warnings() if warning not in about_image]
+    for warning in dict.fromkeys(map(str, [*others, *image.warnings])):
         click.echo(f"warning: {warning}", err=True)
     if not schematic and not as_json and image.schematic and image.schematic["customization"]:
         click.echo("note: these nodes also need an image built from the schematic that --schematic prints", err=True)

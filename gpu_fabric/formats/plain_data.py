@@ -70,6 +70,18 @@ def value_at(data: Any, *path: str) -> Any:
     return data
 
 
+def items_at(data: Any, *path: str) -> list[Any]:
+    """The list at `path`, or none if something else stands there."""
+    found = value_at(data, *path)
+    return found if isinstance(found, list) else []
+
+
+def pairs_at(data: Any, *path: str) -> list[tuple[str, Any]]:
+    """The keys and values of the mapping at `path`, or none if something else stands there."""
+    found = value_at(data, *path)
+    return list(found.items()) if isinstance(found, dict) else []
+
+
 def scalar_text(value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 

@@ -8,6 +8,8 @@ from gpu_fabric.node_image.merge.user_data import UserData, as_text
 from gpu_fabric.node_image.result import NodeImage, Rendered
 from gpu_fabric.node_image.systems import bottlerocket, cloud_init, nodeadm, openshift, talos
 from gpu_fabric.spec import PoolSpec, Problem, SpecError
+from gpu_fabric.spec.boot.judge import judge
+from gpu_fabric.spec.boot.missing import without_given
 from gpu_fabric.spec.needs import Needs, needs_of
 from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.rules import node_image as node_image_rules
@@ -48,16 +50,20 @@ def pool_needs(pool: Pool) -> Needs:
 
 
 def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
-    image, merger = needs.image, Merger()
+    image = needs.image
     try:
         text = as_text(user_data, image.os)
-        if user_data is not None and not text:
-            merger.warn((), "the user data is empty, so nothing was merged")
-        rendered = _RENDERERS[image.os](needs, text, merger)
     except SpecError as error:
-        merger.problems += error.problems
-    if merger.problems:
-        raise SpecError(merger.problems, "the user data")
+        raise SpecError(error.problems, "the user data") from None
+    rendered, merger = _merge(needs, text)
+    given = {statement.fact for statement in merger.notes.statements}
+    if (fewer := without_given(needs, given)) != needs:
+        rendered, merger = _merge(fewer, text)
+    verdict = judge(fewer, merger.notes.statements)
+    if rendered is None or merger.problems or verdict.problems:
+        raise SpecError([*merger.problems, *verdict.problems], "the user data")
+    if user_data is not None and not text:
+        merger.warn((), "the user data is empty, so nothing was merged")
     if image.os == "al2023" or (image.variant or "").startswith("aws-"):
         check_ec2_limit(rendered.text)
     return NodeImage(
@@ -67,8 +73,17 @@ def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
         modules=list(needs.modules),
         labels=dict(needs.labels),
         taints=[taint.to_data() for taint in needs.taints],
-        warnings=[*node_image_rules.warnings(needs.pool), *merger.warnings],
+        warnings=[*node_image_rules.warnings(needs.pool, given), *merger.warnings, *verdict.warnings],
     )
+
+
+def _merge(needs: Needs, text: str) -> tuple[Rendered | None, Merger]:
+    merger = Merger()
+    try:
+        return _RENDERERS[needs.image.os](needs, text, merger), merger
+    except SpecError as error:
+        merger.problems += error.problems
+        return None, merger
 
 
 def check_ec2_limit(text: str) -> None:

@@ -82,9 +82,22 @@ def _cluster_arguments(document: Any) -> Any:
     if strays := [key for key in document if fold(key) not in STACK_KEYS]:
         raise SpecError(Problem((key,), "is outside `config`, where Pulumi ignores it; indent it") for key in strays)
     config = by_folded_key.get("config")
+    if by_folded_key.get("environment"):
+        _check_not_left_to_environment(config)
     if not isinstance(config, dict):
         raise _UnreadableError(f"the stack file has no settings; add `{_PROJECT}:image` under `config`")
     return {name: _without_secrets(config[key]) for name, key in stack_keys(config, _PROJECT).items()}
+
+
+def _check_not_left_to_environment(config: Any) -> None:
+    """Refuses a stack file that imports a Pulumi environment and lacks a required key, which is then likely there."""
+    given = {fold(key) for key in config} if isinstance(config, dict) else set()
+    lacking = [name for name in ("image", "pools") if given.isdisjoint({fold(name), fold(f"{_PROJECT}:{name}")})]
+    if lacking:
+        keys = " and ".join(f"{_PROJECT}:{name}" for name in lacking)
+        cause = f"may hold {keys}, which `config` lacks, but only Pulumi can open an environment"
+        fix = "copy the values that `pulumi config` shows into a cluster file, and give that"
+        raise SpecError([Problem(("environment",), f"{cause}; {fix}")])
 
 
 def stack_keys(keys: Iterable[str], project: str) -> dict[str, str]:

@@ -15,9 +15,16 @@ BOTTLEROCKET_PLUGIN_SWITCH = (1, 63, 0)
 BOTTLEROCKET_DRA_SWITCH = (1, 66, 0)
 BOTTLEROCKET_DRA_KUBERNETES = (1, 34)
 OPENSHIFT_KUBELET_DROP_INS = (4, 21)
+TALOS_IB_UMAD = (1, 11)
+TALOS_WORKLOAD_ISOLATION = (1, 14)
+UBUNTU_NOVA = (26, 4)
+
+NOVA_ARGUMENT = "modprobe.blacklist=nova_core"
+SWITCH_MODULE = "ib_umad"  # Fabric Manager reaches NVLink 5 switches through it
 
 _VFIO_MODULES = ("vfio", "vfio_iommu_type1", "vfio_pci")
-_IOMMU_SWITCHES = ("intel_iommu", "amd_iommu", "iommu")
+_NVLINK5_BOARDS = ("HGX B200", "HGX B300")
+_BOARDS_AFTER_ADA = ("HGX H20", "HGX H100", "HGX H200", *_NVLINK5_BOARDS, "Grace Hopper", "Grace Blackwell")
 _PLATFORM_DOMAINS = ("eks.amazonaws.com", "karpenter.sh", "karpenter.k8s.aws", "topology.k8s.aws", "node.openshift.io")
 _PLATFORM_LABELS = (
     "beta.kubernetes.io/arch",
@@ -52,7 +59,7 @@ STARTUP_TAINT = Taint(names.STARTUP_TAINT, "true", "NoSchedule")
 
 @dataclass(frozen=True)
 class Needs:
-    """What a node needs at boot, which is all that a renderer writes. Every collection is sorted."""
+    """What a node needs at boot, which is all that a renderer writes. No collection depends on the input's order."""
 
     pool: PoolKeys
     image: NodeImageSettings
@@ -60,37 +67,28 @@ class Needs:
     modules: tuple[str, ...]
     labels: dict[str, str]
     taints: tuple[Taint, ...]
-
-    def clash(self, argument: str) -> str | None:
-        """Our setting that somebody else's kernel argument would undo."""
-        key, value = _split(argument)
-        ours = {_split(each)[0]: each for each in derived_arguments(self.pool, self.image)}
-        if key in _IOMMU_SWITCHES and "off" in value.split(",") and needs_vfio(self.pool, self.image):
-            return ours.get(key, "an IOMMU that is on")
-        mode = ours.get("iommu") or ours.get("iommu.passthrough")
-        if mode and (key == "iommu.passthrough" or (key == "iommu" and value in ("pt", "nopt"))):
-            return mode if (value in ("pt", "1", "on", "y")) == (mode == "iommu.passthrough=0") else None
-        if key == "vfio_pci.ids" and set(value.lower().split(",")) != set(self.image.vfio_ids):
-            return ours.get(key, "pinned IDs to be listed in nodeImage.vfioIds")
-        if key in ("modprobe.blacklist", "module_blacklist"):
-            blocked = value.replace("-", "_").split(",")
-            return next((f"the module {module}" for module in self.modules if module in blocked), None)
-        return None
+    disables_isolation: bool
 
 
 def needs_of(pool: PoolKeys, image: NodeImageSettings) -> Needs:
     selected = {key: value for key, value in pool.node_selector.items() if who_sets(key) == "kubelet"}
-    modules: tuple[str, ...] = _VFIO_MODULES if needs_vfio(pool, image) else ()
-    if image.cpu == "grace" and roles.binder(pool) != "none":
-        modules = (hardware.GRACE_VFIO_MODULE, *_VFIO_MODULES)
+    isolation_off = image.disable_workload_isolation
     return Needs(
         pool,
         image,
         kernel_arguments=tuple(sorted({*derived_arguments(pool, image), *image.kernel_arguments})),
-        modules=modules,
+        modules=tuple(dict.fromkeys((*vfio_modules(pool, image), *(image.modules or ())))),
         labels=dict(sorted((selected | image.labels).items())),
         taints=(STARTUP_TAINT,) if wants_taint(pool, image) and can_taint(image) else (),
+        disables_isolation=can_isolate(image)
+        and (needs_host_processes(pool) if isolation_off is None else isolation_off),
     )
+
+
+def vfio_modules(pool: PoolKeys, image: NodeImageSettings) -> tuple[str, ...]:
+    if image.cpu == "grace" and roles.binder(pool) != "none":
+        return (hardware.GRACE_VFIO_MODULE, *_VFIO_MODULES)
+    return _VFIO_MODULES if needs_vfio(pool, image) else ()
 
 
 def derived_arguments(pool: PoolKeys, image: NodeImageSettings) -> Iterable[str]:
@@ -104,6 +102,8 @@ def derived_arguments(pool: PoolKeys, image: NodeImageSettings) -> Iterable[str]
         yield "iommu.passthrough=1" if image.is_arm else "iommu=pt"
     if image.os not in ("talos", "bottlerocket"):  # these two ship no nouveau
         yield "modprobe.blacklist=nouveau"
+    if image.version and may_ship_nova(image) and needs_nvidia_driver(pool) and not _is_after_ada(pool):
+        yield NOVA_ARGUMENT
     if image.vfio_ids and not talos:
         yield f"vfio-pci.ids={','.join(image.vfio_ids)}"
 
@@ -114,6 +114,51 @@ def needs_vfio(pool: PoolKeys, image: NodeImageSettings) -> bool:
 
 def needs_nvidia_driver(pool: PoolKeys) -> bool:
     return roles.binder(pool) != "agent" or roles.fabric_mode(pool) == "shared-nvswitch"
+
+
+def needs_host_processes(pool: PoolKeys) -> bool:
+    """Whether a pod needs the host's /proc. The DRA driver mounts it for VMs, and Fabric Manager is found in it."""
+    return roles.binder(pool) == "publisher" or roles.host_settings(pool) is not None
+
+
+def can_isolate(image: NodeImageSettings) -> bool:
+    return image.os == "talos" and image.is_at_least(*TALOS_WORKLOAD_ISOLATION)
+
+
+def may_ship_nova(image: NodeImageSettings) -> bool:
+    return image.os == "ubuntu" and image.is_at_least(*UBUNTU_NOVA)
+
+
+def has_nvlink5(pool: PoolKeys) -> bool | None:
+    """Whether the pool has a board with NVLink 5 switches. None where its IDs do not say."""
+    boards = _boards(pool)
+    return True if not boards.isdisjoint(_NVLINK5_BOARDS) else None if None in boards else False
+
+
+def _is_after_ada(pool: PoolKeys) -> bool:
+    """Whether every GPU is newer than those that Ubuntu 26.04's nova_core takes. Shared mode starts with Hopper."""
+    return roles.fabric_mode(pool) == "shared-nvswitch" or _boards(pool).issubset(_BOARDS_AFTER_ADA)
+
+
+def _boards(pool: PoolKeys) -> set[str | None]:
+    known = {
+        pci_id: gpu.board for pci_id, gpu in hardware.known_gpus(pool.devices.ids).items() if gpu.board != "unknown"
+    }
+    return {known.get(pci_id) for pci_id in pool.devices.ids or [""]}
+
+
+def pinning_obstacle(pool: PoolKeys, image: NodeImageSettings) -> str | None:
+    """Why the pool's GPUs must not be on vfio-pci from boot."""
+    if roles.fabric_mode(pool) == "shared-nvswitch":
+        return "shared-nvswitch mode needs NVIDIA's driver on it first, to read the module IDs and train the links"
+    if roles.binder(pool) == "none":
+        return "this pool keeps its GPUs on NVIDIA's driver"
+    if image.cpu == "grace":
+        return "a GPU on Grace belongs to nvgrace_gpu_vfio_pci, not to vfio-pci"
+    takes_every_gpu = pool.devices.ids is None and pool.devices.addresses is None
+    if image.has_host_publishers and roles.binder(pool) == "agent" and takes_every_gpu:
+        return "an NVIDIA variant's boot waits for NVIDIA's driver, which fails to load when it finds no GPU"
+    return None
 
 
 def wants_taint(pool: PoolKeys, image: NodeImageSettings) -> bool:
@@ -149,11 +194,14 @@ def who_sets(label: str) -> Literal["kubelet", "platform", "administrator"]:
     return "kubelet"
 
 
+def label_problem(key: str) -> str | None:
+    """Why a node must not register with this label."""
+    if key in names.NODE_LABELS:
+        return "is a label that gpu-fabric sets itself; remove it"
+    if who_sets(key) == "administrator":
+        return "is reserved by Kubernetes, and a kubelet may not set it; use a prefix of your own, such as example.com/"
+    return None
+
+
 def _within(domain: str, *parents: str) -> bool:
     return any(f".{domain}".endswith(f".{parent}") for parent in parents)
-
-
-def _split(argument: str) -> tuple[str, str]:
-    """A kernel argument's name and value. The kernel reads - and _ in a name alike."""
-    key, _, value = argument.partition("=")
-    return key.replace("-", "_"), value

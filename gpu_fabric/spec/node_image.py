@@ -25,6 +25,9 @@ _SYSTEMS_BY_KEY = {
     "hostnameOverride": ("bottlerocket",),
     "distribution": ("ubuntu", "rhel"),
     "driverBranch": ("talos",),
+    "kernelModuleType": ("talos",),
+    "disableWorkloadIsolation": ("talos",),
+    "packages": ("ubuntu", "rhel", "al2023"),
 }
 
 
@@ -58,6 +61,20 @@ _KernelArgument = Annotated[
         "is not a kernel argument; write one name or name=value, with letters, digits and -_.,:/=+@ only",
     ),
 ]
+_Module = Annotated[
+    str,
+    Text(
+        r"[A-Za-z0-9][-A-Za-z0-9_]*",
+        55,
+        "is not a kernel module; write one name, such as ib_umad, with no options",
+        lambda name: name.replace("-", "_"),
+    ),
+]
+_Package = Annotated[
+    str, Text(r"[A-Za-z0-9][-A-Za-z0-9_.+]*", 128, "is not a package; write one name, such as psmisc, with no version")
+]
+_Packages = Annotated[tuple[_Package, ...], Field(max_length=32), AfterValidator(sorted_unique)]
+_Modules = Annotated[tuple[_Module, ...], Field(max_length=32), AfterValidator(sorted_unique)]
 
 
 class NodeImageSettings(Model):
@@ -95,6 +112,14 @@ class NodeImageSettings(Model):
     """Ubuntu and RHEL: what starts the kubelet, and so where labels and taints are written. Unset means kubeadm."""
     driver_branch: Annotated[Literal["production", "lts"] | None, OnChange.NONE, OUTPUT] = None
     """Talos: the branch of the NVIDIA extensions. Unset means production."""
+    kernel_module_type: Annotated[Literal["open", "proprietary"] | None, OnChange.NONE, OUTPUT] = None
+    """Talos: which extension brings NVIDIA's kernel modules. Unset means open."""
+    disable_workload_isolation: Annotated[bool | None, OnChange.NONE, OUTPUT] = None
+    """Talos from 1.14: let privileged pods see the host's processes. Unset means where the pool needs that."""
+    modules: Annotated[_Modules | None, OnChange.NONE, OUTPUT] = None
+    """More kernel modules to load at boot, such as ib_umad."""
+    packages: Annotated[_Packages | None, OnChange.NONE, OUTPUT] = None
+    """Ubuntu, RHEL and AL2023: packages to install at the first boot, such as psmisc."""
 
     cel_rules: ClassVar = (
         *(

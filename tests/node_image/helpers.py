@@ -32,10 +32,12 @@ def every_shape(system):
         {},
         {"cpu": "amd", "startupTaint": False, "iommuPassthrough": False},
         {"cpu": "graviton", "labels": {"example.com/on": "on", "size": "1e30", "empty": ""}},
-        {"vfioIds": ["10de:1aef", "10de:10f8"], "kernelArguments": ["nosmt", "pci=realloc"]},
+        {"vfioIds": ["10de:1aef", "10de:10f8"], "kernelArguments": ["audit=0", "pci=realloc"], "modules": ["ib_umad"]},
     ]
     if system in ("ubuntu", "rhel"):
         images.append({"distribution": "rke2", "cpu": "grace"})
+    if system in ("ubuntu", "rhel", "al2023"):
+        images[1] |= {"packages": ["psmisc"]}
     keys = [{}, {"workload": "kata", "paused": True}, {"workload": "container"}, DRA | {"fabricManager": {}}]
     return [pool(system, image, **more) for image, more in itertools.product(images, keys)]
 

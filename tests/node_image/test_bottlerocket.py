@@ -66,14 +66,15 @@ def test_a_standard_variant_gets_neither_table(workload, version, plugin, dra):
 
 
 def test_the_whole_of_a_passthrough_pool():
-    assert render(pool("bottlerocket", {"vfioIds": ["10DE:1AEF", "10de:10f8"], "kernelArguments": ["nosmt"]})).data == {
+    image = {"vfioIds": ["10DE:1AEF", "10de:10f8"], "kernelArguments": ["console=tty0", "console=ttyS0"]}
+    assert render(pool("bottlerocket", image)).data == {
         "settings": {
             "boot": {
                 "reboot-to-reconcile": True,
                 "kernel-parameters": {
                     "intel_iommu": ["on"],
                     "iommu": ["pt"],
-                    "nosmt": [],
+                    "console": ["tty0", "ttyS0"],
                     "vfio-pci.ids": ["10de:10f8,10de:1aef"],
                 },
             },

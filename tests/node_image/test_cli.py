@@ -77,3 +77,10 @@ def test_the_stack_files_render_without_a_warning(stack):
     for each in load_cluster(path).pools:
         done = CliRunner().invoke(node_image, [str(path), "--pool", each.name])
         assert (done.exit_code, done.stdout, render(each).warnings) == (0, render(each).text, [])
+
+
+def test_advice_that_the_user_data_follows_is_not_printed(run):
+    pools = [pool("talos-1.13", workload="container", fabricManager={})]
+    theirs = "machine: {kernel: {modules: [{name: ib_umad}]}}"
+    assert run(pools=pools).stderr.count("lacks ib_umad") == 1
+    assert "ib_umad" not in run("--user-data", "-", pools=pools, stdin=theirs).stderr

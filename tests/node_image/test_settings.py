@@ -40,9 +40,19 @@ def test_grace_gets_its_own_vfio_driver():
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_each_system_carries_arguments_modules_labels_and_the_taint(system):
-    image = render(pool(system, {"kernelArguments": ["nosmt"], "labels": {"team": "vision"}, "vfioIds": ["10de:1aef"]}))
+    keys = {"kernelArguments": ["audit=0"], "labels": {"team": "vision"}, "vfioIds": ["10de:1aef"]}
+    image = render(pool(system, keys | {"modules": ["vhost-net"]}))
     text = urllib.parse.unquote(image.text) + (image.schematic_text or "")
-    for expected in ("nosmt", *VFIO, "10de:1aef", "example.com/pool", "vision", TAINT["key"], "NoSchedule"):
+    for expected in (
+        "audit",
+        "vhost_net",
+        *VFIO,
+        "10de:1aef",
+        "example.com/pool",
+        "vision",
+        TAINT["key"],
+        "NoSchedule",
+    ):
         assert expected in text
     assert (image.labels, image.taints) == ({"example.com/pool": "gpus", "team": "vision"}, [TAINT])
     assert TAINT["key"] not in render(pool(system, {"startupTaint": False})).text
@@ -147,7 +157,12 @@ def test_labels_that_would_stop_the_kubelet_are_left_out():
 @given(st.permutations(["a", "b", "c"]), st.permutations(["10de:1aef", "10de:10f8", "10de:228b"]))
 def test_reordered_input_gives_the_same_text(system, names, ids):
     def settings_for(names, ids):
-        image = {"labels": dict.fromkeys(names, "x"), "kernelArguments": names, "vfioIds": ids}
+        image = {
+            "labels": dict.fromkeys(names, "x"),
+            "kernelArguments": [f"{name}=1" for name in names],
+            "modules": names,
+            "vfioIds": ids,
+        }
         declared = pool(system, image, nodeSelector={f"example.com/{name}": "x" for name in names})
         return json.dumps(node_settings(PoolSpec.parse(declared)))
 

@@ -179,7 +179,7 @@ def test_reordered_user_data_gives_the_same_text():
     [
         ("bottlerocket", "settings.kubelet-device-plugins.nvidia.enabled = true", "= true", "with false"),
         ("bottlerocket", 'settings.boot.kernel-parameters.intel_iommu = ["off"]', "intel_iommu=off", "intel_iommu=on"),
-        ("bottlerocket", "settings.kernel.modules.vfio-pci.allowed = false", "= false", "with true"),
+        ("bottlerocket", "settings.kernel.modules.vfio-pci.allowed = false", "= false", "module vfio_pci"),
         ("bottlerocket", 'settings.kubernetes.node-labels."example.com/pool" = "x"', '"x"', '"gpus"'),
         ("bottlerocket", f'settings.kubernetes.node-taints."{TAINT["key"]}" = ":NoExecute"', "NoExecute", "NoSchedule"),
         ("talos-1.13", "machine: {nodeLabels: {example.com/pool: x}}", '"x"', '"gpus"'),

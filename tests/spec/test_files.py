@@ -120,3 +120,20 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
 
 def test_a_stacks_secret_is_read_as_a_stand_in(load):
     assert load("config:\n  pools: []\n  gpu-fabric:image:\n    secure: v1:abc\n").image == "secret"
+
+
+@pytest.mark.parametrize(
+    ("config", "lacking"),
+    [
+        ("", "gpu-fabric:image and gpu-fabric:pools"),
+        ("config: {gpu-fabric:pools: []}", "gpu-fabric:image"),
+        ("config: {image: a}", "gpu-fabric:pools"),
+    ],
+)
+def test_settings_that_may_be_in_a_pulumi_environment_are_not_called_missing(load, config, lacking):
+    with pytest.raises(SpecError, match=f"environment: may hold {lacking}, which `config` lacks, but only Pulumi"):
+        load(f"environment: [platform/prod]\n{config}")
+
+
+def test_a_stack_file_that_has_its_settings_may_import_an_environment(load):
+    assert load(f"environment: [platform/prod]\n{STACK}") == load(CLEAN)

@@ -10,13 +10,17 @@ from gpu_fabric.node_image.aws import amis, launch
 from gpu_fabric.node_image.merge.user_data import UserData
 from gpu_fabric.node_image.rendering import Pool
 from gpu_fabric.node_image.result import NodeImage
-from gpu_fabric.node_image.systems import nodeadm
+from gpu_fabric.node_image.systems import bottlerocket, nodeadm
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.needs import who_sets
 
 _POOL_LABEL = "karpenter.sh/nodepool"
 _TYPE_LABEL = "node.kubernetes.io/instance-type"
 _NEVER_SET = re.compile(r"eks\.amazonaws\.com/.*|kubernetes\.io/hostname")
+_BOOTS_TWICE = (
+    "is bare metal, which boots slowly, and Bottlerocket boots twice before it registers. Karpenter deletes a node "
+    "that has not registered in 15 minutes; if yours take longer, use a managed node group"
+)
 _MOVE_IT = "is replaced by Karpenter; give labels in nodeImage.labels and taints in `taints`"
 
 
@@ -64,6 +68,9 @@ def karpenter_objects(
     problems = [*_argument_problems(cluster_name, role, replicas), *_selector_problems(resolved), *_replaced(image)]
     if problems:
         raise SpecError(problems, f"pool {needs.pool.name}")
+    metal = [name for name in resolved.instance_types if "metal" in name]
+    if metal and value_at(image.data, *bottlerocket.REBOOT):
+        image = replace(image, warnings=[*image.warnings, Problem(("instance_types",), _BOOTS_TWICE, metal)])
     if replicas is None and needs.pool.workload != "container":
         advice = "is unset, and Karpenter launches no node for a resource that it does not know; set it"
         image = replace(image, warnings=[*image.warnings, Problem(("replicas",), advice)])

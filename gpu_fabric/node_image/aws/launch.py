@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_fabric.node_image.aws import amis, instance_types
-from gpu_fabric.node_image.merge.taints import parse as parse_taints
 from gpu_fabric.node_image.merge.user_data import UserData
 from gpu_fabric.node_image.rendering import EC2_LIMIT_BYTES, Pool, check_ec2_limit, pool_needs, render_needs
 from gpu_fabric.node_image.result import NodeImage
 from gpu_fabric.spec import Problem, SpecError
+from gpu_fabric.spec.boot.taints import parse as parse_taints
 from gpu_fabric.spec.needs import STARTUP_TAINT, Needs, Taint
 
 _ROOM_FOR_BOOTSTRAP = 4096  # the cluster's certificate and kubelet settings, which EKS or Karpenter adds

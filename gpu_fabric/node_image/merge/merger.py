@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpu_fabric.formats.plain_data import scalar_text, value_at
+from gpu_fabric.node_image.reading.notes import Notes
 from gpu_fabric.problems import KeyPath, Problem
 
 _IDENTIFYING_KEYS = ("path", "name", "key")
@@ -17,6 +18,8 @@ class Merger:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self.warnings: list[Problem] = []
+        self.notes = Notes()
+        """What the user's settings do to the boot, for the judge."""
 
     def fold(self, values: Iterable[Any], path: KeyPath = (), unique: Collection[str] = ()) -> Any:
         """A user's own documents as one. Mappings are joined and lists appended.

@@ -6,18 +6,22 @@ import tomli_w
 
 from gpu_fabric.formats import toml_text
 from gpu_fabric.formats.plain_data import scalar_text, to_data, value_at, without_empty
-from gpu_fabric.node_image.merge.checks import check_kernel_arguments, check_labels, check_taints
+from gpu_fabric.node_image.merge.checks import check_labels, check_taints
 from gpu_fabric.node_image.merge.merger import Merger
+from gpu_fabric.node_image.reading import bottlerocket as reading
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.plan.publishers import Interface, RunBy
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec import needs as releases
+from gpu_fabric.spec.boot.judge import EARLY_ARGUMENTS
 from gpu_fabric.spec.needs import Needs
 from gpu_fabric.spec.rules.node_image import release
 
 _PLUGIN = "kubelet-device-plugins"
 _DRA = "kubelet-dra-drivers"
-_PARAMETERS = ("settings", "boot", "kernel-parameters")
+_BOOT = ("settings", "boot")
+_PARAMETERS = (*_BOOT, "kernel-parameters")
+REBOOT = (*_BOOT, "reboot-to-reconcile")
 _LABELS = ("settings", "kubernetes", "node-labels")
 _TAINTS = ("settings", "kubernetes", "node-taints")
 _MODULES = ("settings", "kernel", "modules")
@@ -26,9 +30,11 @@ _MODULES = ("settings", "kernel", "modules")
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     theirs = toml_text.load(user_data, "Bottlerocket takes [settings.*] tables")
     _check_keys(needs, theirs, merger)
-    _check_kernel(needs, theirs, merger)
     _tidy_registration(needs, theirs, merger)
-    data = to_data(merger.merge({"settings": _settings(needs)}, theirs))
+    ours = {"settings": _settings(needs)}
+    _check_boot(ours, theirs, merger)
+    data = to_data(merger.merge(ours, theirs))
+    reading.read(merger.notes, theirs, data)
     return Rendered(tomli_w.dumps(data), data)
 
 
@@ -48,7 +54,7 @@ def _settings(needs: Needs) -> dict[str, Any]:
     parameters: dict[str, list[str]] = {}
     for argument in needs.kernel_arguments:
         key, _, value = argument.partition("=")
-        parameters.setdefault(key, []).extend([value] if value else [])
+        parameters.setdefault(key, []).append(value)
     if parameters:
         settings["boot"] = {"kernel-parameters": parameters, "reboot-to-reconcile": True}
     # Both are written even at their defaults: releases have differed on what unset means.
@@ -90,13 +96,22 @@ def _check_keys(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:
         merger.refuse(("settings", _DRA, "nvidia", key), f"is not a key of this table, {stops}; remove it")
 
 
-def _check_kernel(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:
+def _check_boot(ours: dict[str, Any], theirs: dict[str, Any], merger: Merger) -> None:
+    """Also leaves the reboot to the user, where none of our arguments would take effect after it."""
     for key in merger.mapping_at(theirs, *_PARAMETERS):
-        values = merger.list_at(theirs, *_PARAMETERS, key)
-        check_kernel_arguments(merger, needs, (f"{key}={value}" for value in values), (*_PARAMETERS, key))
-    for name, module in merger.mapping_at(theirs, *_MODULES).items():
-        if name not in needs.modules and name.replace("-", "_") in needs.modules:
-            merger.merge(True, value_at(module, "allowed"), (*_MODULES, name, "allowed"))
+        merger.list_at(theirs, *_PARAMETERS, key)
+    merger.mapping_at(theirs, *_MODULES)
+    if not (parameters := value_at(ours, *_PARAMETERS)):
+        return
+    if value_at(theirs, *_BOOT, "kernel") is not None:
+        fix = "is another name for kernel-parameters, and Bottlerocket refuses both at once; write kernel-parameters"
+        merger.refuse((*_BOOT, "kernel"), fix)
+    if all(key in EARLY_ARGUMENTS for key in parameters):
+        if value_at(theirs, *REBOOT) is False:
+            del value_at(ours, *_BOOT)[REBOOT[-1]]
+        elif not value_at(theirs, *_BOOT):
+            cause = f"reboots each node once for {', '.join(parameters)}, which has no effect on Bottlerocket"
+            merger.warn(REBOOT, f"{cause}; set it to false in your user data")
 
 
 def _tidy_registration(needs: Needs, theirs: dict[str, Any], merger: Merger) -> None:

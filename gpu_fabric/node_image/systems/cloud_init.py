@@ -7,6 +7,8 @@ from typing import Any
 from gpu_fabric.formats import mime, yaml_text
 from gpu_fabric.formats.plain_data import scalar_text, to_data, value_at
 from gpu_fabric.node_image.merge.merger import Merger
+from gpu_fabric.node_image.reading.cloud_init import read_parts
+from gpu_fabric.node_image.reading.linux import GRUB_DROP_IN, RANCHER_DROP_IN
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.node_image.systems import linux
 from gpu_fabric.spec import Problem, SpecError
@@ -25,7 +27,11 @@ _APPEND = [
 def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     parts = mime.split(user_data)
     config = _config(needs)
-    if len(parts) <= 1 and all(part.type in (mime.CLOUD_CONFIG, mime.UNKNOWN) for part in parts):
+    is_one_config = len(parts) <= 1 and all(part.type in (mime.CLOUD_CONFIG, mime.UNKNOWN) for part in parts)
+    as_run = [part._replace(type=mime.CLOUD_CONFIG) for part in parts] if is_one_config else parts
+    our_files = [entry["path"] for entry in config["write_files"]]
+    read_parts(merger.notes, as_run, reads_grub=needs.image.os == "ubuntu", our_files=our_files)
+    if is_one_config:
         config = _merge(config, _load(parts[0], merger) if parts else {}, merger)
         return Rendered(_text(config), to_data(config))
     # The user's parts stay as they are, since how they merge with each other is the user's choice.
@@ -93,13 +99,14 @@ def _config(needs: Needs) -> dict[str, Any]:
     if needs.image.os == "ubuntu":
         # Cloud images overwrite GRUB_CMDLINE_LINUX_DEFAULT.
         line = f'GRUB_CMDLINE_LINUX="${{GRUB_CMDLINE_LINUX:-}} {" ".join(needs.kernel_arguments)}"\n'
-        files["/etc/default/grub.d/99-gpu-fabric.cfg"] = line
+        files[GRUB_DROP_IN] = line
     files[_SCRIPT] = linux.script(needs, files={}, reboot=[f"put {linux.REBOOT_MARKER} </dev/null"])
     return {
         "write_files": [
             {"path": path, "content": text, "permissions": "0755" if path == _SCRIPT else "0644"}
             for path, text in sorted(files.items())
         ],
+        **({"packages": list(needs.image.packages)} if needs.image.packages else {}),
         "runcmd": [[_SCRIPT]],
         "power_state": {"mode": "reboot", "condition": _REBOOT_NEEDED},
     }
@@ -111,7 +118,7 @@ def _kubelet_files(needs: Needs) -> dict[str, str]:
         return {}
     if needs.image.distribution in ("k3s", "rke2"):
         lists = {"node-label+": [f"{key}={value}" for key, value in needs.labels.items()], "node-taint+": taints}
-        path = f"/etc/rancher/{needs.image.distribution}/config.yaml.d/50-gpu-fabric.yaml"
+        path = f"/etc/rancher/{needs.image.distribution}/config.yaml.d/{RANCHER_DROP_IN}"
         return {path: yaml_text.dump({key: items for key, items in lists.items() if items})}
     # KUBELET_EXTRA_ARGS is the user's, and lives in a file that the kubelet's package owns.
     flags = " ".join(["--config=/var/lib/kubelet/config.yaml", *linux.kubelet_flags(needs.labels, taints)])

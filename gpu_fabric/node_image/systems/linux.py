@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Sequence
 
 from gpu_fabric.spec.needs import Needs
 
@@ -43,12 +44,14 @@ def kubelet_flags(labels: dict[str, str], taints: list[str]) -> list[str]:
     return [f"{flag}={','.join(items)}" for flag, items in values.items() if items]
 
 
-def script(needs: Needs, *, files: dict[str, str], reboot: list[str]) -> str:
+def script(needs: Needs, *, files: dict[str, str], reboot: list[str], packages: Sequence[str] = ()) -> str:
     """The shell script that prepares a node.
 
-    It writes `files`, updates the boot loader, and runs the lines `reboot` if the running kernel lacks an argument.
+    It writes `files`, updates the boot loader, installs `packages` with dnf, and runs the lines `reboot` if the running
+    kernel lacks an argument.
     """
     steps = [f"put {path} <<'END'\n{text}END" for path, text in files.items()] + _boot_loader_commands(needs)
+    steps += [f"run dnf install -y {shlex.join(packages)}"] if packages else []
     digest = hashlib.sha256(repr((steps, needs.kernel_arguments, needs.modules)).encode()).hexdigest()[:16]
     load = [f"run modprobe -a {' '.join(needs.modules)}"] if needs.modules else []
     lines = [

@@ -10,6 +10,7 @@ from gpu_fabric.formats import mime, toml_text, yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at
 from gpu_fabric.node_image.merge.checks import check_labels, check_taint_objects, check_taints
 from gpu_fabric.node_image.merge.merger import Merger, respell_kind
+from gpu_fabric.node_image.reading import cloud_init, kubelet
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.node_image.systems import linux
 from gpu_fabric.spec.needs import Needs
@@ -18,6 +19,7 @@ NODE_CONFIG = "application/node.eks.aws"
 FLAGS = ("spec", "kubelet", "flags")
 
 _CONTAINERD = ("spec", "containerd", "config")
+_KUBELET_CONFIG = ("spec", "kubelet", "config")
 _IDENTITY = {"apiVersion": "node.eks.aws/v1alpha1", "kind": "NodeConfig"}
 # Ordered after cloud-init, so that scripts in later parts still run.
 _REBOOT = "run systemd-run --no-block --property=After=cloud-final.service systemctl reboot"
@@ -36,8 +38,11 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     for key in sorted(theirs.keys() - {*_IDENTITY, "metadata", "spec"}):
         merger.refuse((key,), "is not part of a NodeConfig; start a script with #!, a cloud-config with #cloud-config")
     flags = _flags(needs, theirs, merger)
+    cloud_init.read_parts(merger.notes, parts, reads_grub=False)
+    kubelet.read_flags(merger.notes.at(*FLAGS), " ".join(map(str, merger.list_at(theirs, *FLAGS))))
+    kubelet.read_gates(merger.notes.at(*_KUBELET_CONFIG), value_at(theirs, *_KUBELET_CONFIG))
     config = merger.merge(_IDENTITY | {"spec": {"kubelet": {"flags": flags}} if flags else {}}, theirs)
-    script = linux.script(needs, files=linux.module_files(needs), reboot=[_REBOOT])
+    script = linux.script(needs, files=linux.module_files(needs), reboot=[_REBOOT], packages=needs.image.packages or ())
     text = mime.join([mime.Part(NODE_CONFIG, yaml_text.dump(config)), *other_parts, mime.Part(mime.SCRIPT, script)])
     return Rendered(text, to_data(config))
 
@@ -96,7 +101,7 @@ def _flags(needs: Needs, theirs: dict[str, Any], merger: Merger) -> list[str]:
     for taint in sorted(taints):
         if taint.key in ours and taint not in needs.taints:
             merger.conflict(FLAGS, str(ours[taint.key]), str(taint))
-    path = ("spec", "kubelet", "config", "registerWithTaints")
+    path = (*_KUBELET_CONFIG, "registerWithTaints")
     if needs.taints and (in_config := value_at(theirs, *path)):
         fix = f"would be replaced by the flag that sets {needs.taints[0]}; list yours in --register-with-taints"
         merger.refuse(path, fix, in_config)

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpu_fabric.formats import yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at, without_empty
-from gpu_fabric.node_image.merge.checks import check_kernel_arguments
 from gpu_fabric.node_image.merge.merger import Merger, respell_kind
+from gpu_fabric.node_image.reading import machine_config
 from gpu_fabric.node_image.result import Rendered
 from gpu_fabric.node_image.systems import linux
 from gpu_fabric.spec.needs import Needs
@@ -35,8 +35,8 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         # The merged object has our name and role.
         merger.mapping_at(theirs, "metadata").pop("name", None)
         merger.mapping_at(theirs, "metadata", "labels").pop(_ROLE, None)
-        path = ("spec", "kernelArguments")
-        check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
+        merger.list_at(theirs, "spec", "kernelArguments")
+        machine_config.read(merger.notes, theirs, linux.module_files(needs))
         given[kind].append(theirs)
     _use_latest_ignition([objects["MachineConfig"], *given["MachineConfig"]])
     documents = [

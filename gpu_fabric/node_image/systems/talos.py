@@ -5,10 +5,10 @@ from typing import Any
 
 from gpu_fabric.formats import yaml_text
 from gpu_fabric.formats.plain_data import to_data, value_at, without_empty
-from gpu_fabric.node_image.merge.checks import check_kernel_arguments, check_labels, check_taint_objects, check_taints
+from gpu_fabric.node_image.merge.checks import check_labels, check_taint_objects, check_taints
 from gpu_fabric.node_image.merge.merger import Merger, is_deletion, respell_kind
+from gpu_fabric.node_image.reading import talos as reading
 from gpu_fabric.node_image.result import Rendered
-from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec.needs import Needs, needs_nvidia_driver
 
@@ -32,10 +32,10 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     given: dict[tuple[str, str], list[Document]] = {}
     schematics = []
     for theirs in yaml_text.load(user_data, "write a strategic merge patch, as a JSON patch cannot be merged"):
-        respell_kind(theirs, (*_KINDS_OF_1_14, "PCIDriverRebindConfig"))
+        respell_kind(theirs, (*_KINDS_OF_1_14, "PCIDriverRebindConfig", "SecurityProfileConfig"))
         if "kind" not in theirs and theirs.keys() & {"customization", "overlay"}:
-            path = ("customization", "extraKernelArgs")
-            check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
+            merger.list_at(theirs, "customization", "extraKernelArgs")
+            reading.read_schematic(merger.notes, theirs)
             schematics.append(theirs)
         else:
             given.setdefault(_identity(theirs), []).append(theirs)
@@ -44,6 +44,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
         place = tuple(part for part in identity if part)
         own, theirs = patch.get(identity), merger.fold(group, place, _UNIQUE)
         _check(needs, theirs, merger)
+        reading.read_document(merger.notes, theirs)
         if deletions := list(_deletions(own, theirs, place)):
             for deleted in deletions:
                 merger.refuse(
@@ -66,7 +67,8 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
 def _modules(needs: Needs) -> list[Document]:
     pinned = [f"ids={','.join(needs.image.vfio_ids)}"] if needs.image.vfio_ids else []
     names = needs.modules + (_NVIDIA_MODULES if needs_nvidia_driver(needs.pool) else ())
-    return [without_empty({"name": name, "parameters": pinned if name == "vfio_pci" else []}) for name in names]
+    modules = ({"name": name, "parameters": pinned if name == "vfio_pci" else []} for name in dict.fromkeys(names))
+    return [without_empty(module) for module in modules]
 
 
 def _kubelet_config(needs: Needs) -> Document:
@@ -93,6 +95,8 @@ def _documents(needs: Needs) -> list[Document]:
     if needs.taints:
         # The schema requires `image`, and in a patch an empty one keeps the node's own.
         documents.append({"kind": "KubeletConfig", "image": "", "config": _kubelet_config(needs)})
+    if needs.disables_isolation:
+        documents.append({"kind": "SecurityProfileConfig", "workloadIsolation": False})
     return [{"apiVersion": "v1alpha1", **document} for document in documents]
 
 
@@ -102,9 +106,8 @@ def _schematic(needs: Needs) -> Document:
         # Fabric Manager fails on a host with no NVSwitch, so only a pool that declares it gets it.
         fabric = ["nvidia-fabricmanager"] if needs.pool.fabric_manager else []
         branch = needs.image.driver_branch or "production"
-        extensions += [
-            f"{name}-{branch}" for name in ("nvidia-container-toolkit", *fabric, "nvidia-open-gpu-kernel-modules")
-        ]
+        modules = reading.EXTENSION_BY_MODULE_TYPE[needs.image.kernel_module_type or "open"]
+        extensions += [f"{name}-{branch}" for name in ("nvidia-container-toolkit", *fabric, modules)]
     customization = {
         "extraKernelArgs": list(needs.kernel_arguments),
         "systemExtensions": {"officialExtensions": [f"siderolabs/{name}" for name in extensions]},
@@ -132,7 +135,7 @@ def _deletions(ours: Any, theirs: Any, path: KeyPath) -> Iterator[KeyPath]:
 
 
 def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
-    kind, name = _identity(theirs)
+    kind, _ = _identity(theirs)
     if not kind:
         _check_machine_section(needs, theirs, merger)
     elif not (kind.isascii() and kind.isalnum()):
@@ -146,8 +149,6 @@ def _check(needs: Needs, theirs: Document, merger: Merger) -> None:
     elif kind == "KubeletConfig":
         _check_kubelet_arguments(needs, theirs, merger, "extraArgs")
         check_taint_objects(merger, theirs, "config", "registerWithTaints")
-    elif kind == "PCIDriverRebindConfig" and resolve(needs.pool).primary.binder != "none":
-        merger.warn((kind,), "makes Talos the binder of this function; keep it out of the pool's devices", name)
 
 
 def _check_machine_section(needs: Needs, theirs: Document, merger: Merger) -> None:
@@ -159,8 +160,7 @@ def _check_machine_section(needs: Needs, theirs: Document, merger: Merger) -> No
             fix = f'move it to a {_KIND_BY_OLD_KEY[key]} document, or set nodeImage.version to "1.13"'
             merger.refuse(("machine", key), f"cannot be mixed with the documents of Talos 1.14; {fix}")
     _check_labels(merger.mapping_at(theirs, "machine", "nodeLabels"), ("machine", "nodeLabels"), merger)
-    path = ("machine", "install", "extraKernelArgs")
-    check_kernel_arguments(merger, needs, merger.list_at(theirs, *path), path)
+    merger.list_at(theirs, "machine", "install", "extraKernelArgs")
     _check_kubelet_arguments(needs, theirs, merger, "machine", "kubelet", "extraArgs")
     check_taint_objects(merger, theirs, "machine", "kubelet", "extraConfig", "registerWithTaints")
     for module in merger.list_at(theirs, "machine", "kernel", "modules"):
@@ -173,9 +173,10 @@ def _check_labels(labels: Document, path: KeyPath, merger: Merger) -> None:
 
 
 def _check_module(needs: Needs, module: object, merger: Merger) -> None:
-    name = value_at(module, "name")
-    options = [f"{name}.{option}" for option in merger.list_at(module, "parameters")]
-    check_kernel_arguments(merger, needs, options, (str(name), "parameters"))
+    merger.list_at(module, "parameters")
+    if needs.image.vfio_ids and value_at(module, "name") == "vfio-pci":
+        advice = "is vfio_pci under another name, and Talos may load it first, without our IDs; write vfio_pci"
+        merger.warn(("vfio-pci",), advice)
 
 
 def _check_kubelet_arguments(needs: Needs, theirs: Document, merger: Merger, *path: str) -> None:

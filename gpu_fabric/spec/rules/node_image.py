@@ -1,9 +1,11 @@
 """Rules about the node image that involve other keys of the pool."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import names, needs, roles
+from gpu_fabric.spec.boot import facts, missing
+from gpu_fabric.spec.boot.judge import Verdict, judge
 from gpu_fabric.spec.node_image import NodeImageSettings
 from gpu_fabric.spec.pool_keys import PoolKeys
 
@@ -14,7 +16,8 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
             yield from (problem.under("nodeImage") for problem in check(pool, image))
 
 
-def warnings(pool: PoolKeys) -> Iterator[Problem]:
+def warnings(pool: PoolKeys, given: Collection[facts.Fact] = ()) -> Iterator[Problem]:
+    """`given` is what the user's own user data does, where that is known."""
     if (image := pool.node_image) is None:
         return
     for key in pool.node_selector:
@@ -23,15 +26,8 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
             yield Problem(("nodeSelector", key), advice)
     for check in (_assumptions, _surprises):
         yield from (warning.under("nodeImage") for warning in check(pool, image))
-
-
-def label_problem(key: str) -> str | None:
-    """Why a node must not register with this label."""
-    if key in names.NODE_LABELS:
-        return "is a label that gpu-fabric sets itself; remove it"
-    if needs.who_sets(key) == "administrator":
-        return "is reserved by Kubernetes, and a kubelet may not set it; use a prefix of your own, such as example.com/"
-    return None
+    advised = missing.advice(missing.without_given(needs.needs_of(pool, image), given), given)
+    yield from (warning.under("nodeImage") for warning in (*_verdict(pool, image).warnings, *advised))
 
 
 def release(numbers: tuple[int, ...]) -> str:
@@ -40,7 +36,7 @@ def release(numbers: tuple[int, ...]) -> str:
 
 def _labels(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     for key, value in image.labels.items():
-        if reason := label_problem(key):
+        if reason := needs.label_problem(key):
             yield Problem(("labels", key), reason, value)
         elif needs.who_sets(key) == "platform":
             yield Problem(("labels", key), "is set by the kubelet or the cloud; remove it", value)
@@ -49,35 +45,31 @@ def _labels(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
             yield Problem(("labels", key), fix, value)
 
 
+def _verdict(pool: PoolKeys, image: NodeImageSettings) -> Verdict:
+    """The pool's own arguments and modules, judged as those in user data are."""
+    statements = [
+        facts.Statement(fact, ("kernelArguments",), argument, facts.Form.KEY)
+        for argument in image.kernel_arguments
+        for fact in facts.of_argument(argument)
+    ]
+    for module in image.modules or ():
+        statements.append(facts.Statement(facts.ModuleLoaded(module), ("modules",), module, facts.Form.KEY))
+    return judge(needs.needs_of(pool, image), statements) if statements else Verdict([], [])
+
+
 def _kernel_arguments(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
-    needed = needs.needs_of(pool, image)
+    yield from _verdict(pool, image).problems
     for argument in image.kernel_arguments:
-        if ours := needed.clash(argument):
-            hint = ", or set iommuPassthrough" if ours.startswith(("iommu=", "iommu.")) else ""
-            yield Problem(("kernelArguments",), f"conflicts: the pool needs {ours}; remove it{hint}", argument)
-        elif argument.startswith("hugepagesz=") and f"default_{argument}" not in image.kernel_arguments:
+        if argument.startswith("hugepagesz=") and f"default_{argument}" not in image.kernel_arguments:
             fix = f"depends on its place, and these are sorted; write default_{argument} and hugepages=N"
             yield Problem(("kernelArguments",), fix, argument)
 
 
 def _pinned_ids(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
-    if roles.fabric_mode(pool) == "shared-nvswitch":
-        cause = "shared-nvswitch mode needs NVIDIA's driver on it first, to read the module IDs and train the links"
-    elif roles.binder(pool) == "none":
-        cause = "this pool keeps its GPUs on NVIDIA's driver"
-    elif image.cpu == "grace":
-        cause = "a GPU on Grace belongs to nvgrace_gpu_vfio_pci, not to vfio-pci"
-    elif image.has_host_publishers and roles.binder(pool) == "agent" and not _leaves_gpus_out(pool):
-        cause = "an NVIDIA variant's boot waits for NVIDIA's driver, which fails to load when it finds no GPU"
-    else:
-        return
-    for pci_id in image.pinned_gpu_ids:
-        fix = f"would pin a GPU or NVSwitch at boot, but {cause}; list only audio and USB functions here"
-        yield Problem(("vfioIds",), fix, pci_id)
-
-
-def _leaves_gpus_out(pool: PoolKeys) -> bool:
-    return pool.devices.ids is not None or pool.devices.addresses is not None
+    if cause := needs.pinning_obstacle(pool, image):
+        for pci_id in image.pinned_gpu_ids:
+            fix = f"would pin a GPU or NVSwitch at boot, but {cause}; list only audio and USB functions here"
+            yield Problem(("vfioIds",), fix, pci_id)
 
 
 def _bottlerocket_release(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
@@ -128,6 +120,9 @@ def _surprises(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
         yield Problem(("vfioIds",), advice, list(image.pinned_gpu_ids))
     if image.os == "bottlerocket" and image.cpu == "grace" and roles.binder(pool) != "none":
         yield Problem(("cpu",), "needs the module nvgrace_gpu_vfio_pci; check that your build has it", image.cpu)
+    if image.os == "bottlerocket" and image.iommu_passthrough is not None:
+        advice = "has no effect: the kernel reads it before it reads Bottlerocket's arguments"
+        yield Problem(("iommuPassthrough",), advice, image.iommu_passthrough)
     if image.startup_taint and roles.driver_source(pool) == "gpu-operator":
         advice = f"keeps the GPU Operator's driver away until its daemonsets.tolerations has {names.STARTUP_TAINT}"
         yield Problem(("startupTaint",), advice, True)
