@@ -27,7 +27,7 @@ _MODPROBE_FOLDERS = ("etc/modprobe.d", "run/modprobe.d", "lib/modprobe.d", "usr/
 def refusals(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[Notice]:
     """Why a VM could not have these functions once they are on vfio, by the address of each GPU or NVSwitch."""
     rules = Rules(host, inventory)
-    found = []
+    found: list[Notice] = []
     for unit in checks.units(inventory, set(addresses)):
         notices = [*checks.isolation(host, inventory, unit), *rules.against(unit), *_host_drivers(unit)]
         for function in unit:

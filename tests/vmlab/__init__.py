@@ -137,7 +137,8 @@ def boot(
     vmlinuz, initramfs = image.prepare(kernel)
     compileall.compile_dir(_REPOSITORY / "gpu_fabric", quiet=2)
     precompile("gpu_fabric.cli.inspection")
-    arguments = "console=ttyS0 quiet panic=-1 mitigations=off"
+    # no_timer_check: on a busy machine the timer is late, and the kernel takes that for a broken one.
+    arguments = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
     arguments += "" if "intel_iommu=" in append else " intel_iommu=on"
     # thread=single: with a host thread for each CPU, a guest can panic as it patches its own code.
     qemu = shlex.split(

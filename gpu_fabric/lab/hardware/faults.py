@@ -96,16 +96,6 @@ class BreakableHost(KernelHost):
                     kernel.rescan(device)
             kernel.show_platform()
 
-    def on_bus(self, address: str) -> bool:
-        return self.exists(f"{tree.DEVICES}/{address}")
-
-    def answers(self, address: str) -> bool:
-        """Whether a driver could talk to it. Unlike a read of `config`, this wakes nothing."""
-        try:
-            return self.path(f"{tree.DEVICES}/{address}/config").read_bytes() != tree.ALL_ONES
-        except OSError:
-            return False
-
     def wakes(self) -> list[str]:
         """The functions that a read has powered up in this boot, once for each time."""
         with self._kernel() as kernel:

@@ -205,7 +205,8 @@ class Kernel:
 
     def show_platform(self) -> None:
         """The interrupt controller, each function's memory, and each IOMMU group's reserved regions."""
-        state, iomem, regions = self.state, [], {}
+        state, iomem = self.state, []
+        regions: dict[int, list[str]] = {}
         if self.machine.cpu != "grace":
             controller = "IR-IO-APIC" if state.iommu and state.remapping else "IO-APIC"
             put(self.root / "proc/interrupts", f"           CPU0\n  9:          0  {controller}    9-fasteoi   acpi\n")
@@ -272,12 +273,13 @@ class Kernel:
         return [other for other in self.machine.devices if _same_sort(other, device)].index(device)
 
     def _matches(self, device: Device, driver: str) -> bool:
-        folder = self.root / DEVICES / device.address
-        override = (folder / "driver_override").read_text().strip()
+        folder = f"{self.root}/{DEVICES}/{device.address}"
+        with open(f"{folder}/driver_override", "rb", buffering=0) as file:
+            override = file.read().decode().strip()
         if override != "(null)":
             return override == driver
         by_id = _MATCHERS[driver](device) or (driver == "vfio-pci" and device.id in self.state.vfio_ids)
-        return by_id and not (folder / ".override-is-null").exists()
+        return by_id and not os.path.exists(f"{folder}/.override-is-null")
 
     def _probe(self, device: Device, drivers: list[str]) -> None:
         for driver in drivers:

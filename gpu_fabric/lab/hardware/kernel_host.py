@@ -76,6 +76,16 @@ class KernelHost(Host):
         with self._locked():
             return {d.address: self.link(f"{tree.DEVICES}/{d.address}/driver") for d in self.layout.devices}
 
+    def on_bus(self, address: str) -> bool:
+        return self.exists(f"{tree.DEVICES}/{address}")
+
+    def answers(self, address: str) -> bool:
+        """Whether a driver could talk to it. Unlike a read of `config`, this wakes nothing."""
+        try:
+            return self.path(f"{tree.DEVICES}/{address}/config").read_bytes() != tree.ALL_ONES
+        except OSError:
+            return False
+
     def writes(self) -> list[Write]:
         """Every sysfs write so far, failed ones and earlier boots included."""
         with self._locked():

@@ -27,17 +27,16 @@ alias vfio_pci:v000010DEd00002345sv*sd*bc*sc*i* nvgrace_gpu_vfio_pci
 
 def put(path: Path, text: str = "") -> None:
     try:
-        path.write_text(text)
+        _create(str(path), text.encode())
     except FileNotFoundError:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        _create(str(path), text.encode())
 
 
 def replace(path: Path, content: bytes) -> None:
     """`put` for a file that is read without the tree's lock, and in sysfs never reads as empty."""
-    draft = path.with_name(f".{path.name}")
-    draft.write_bytes(content)
-    draft.replace(path)
+    _create(f"{path}.new", content)
+    os.replace(f"{path}.new", path)
 
 
 def link(path: Path, target: Path) -> None:
@@ -155,7 +154,7 @@ def fatal_errors(count: int) -> str:
 
 
 def _create(path: str, content: bytes) -> None:
-    # Not pathlib, with which a host takes twice as long to build.
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    # Not pathlib, which is slow: tests build hundreds of hosts.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     os.write(descriptor, content)
     os.close(descriptor)
