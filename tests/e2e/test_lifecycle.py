@@ -190,11 +190,12 @@ def test_destroy_waits_for_other_stacks_and_lets_a_dead_node_go(lab, owner, seco
     output = []
     destroy = threading.Thread(target=lambda: output.append(owner.destroy(on_output=output.append)))
     destroy.start()
+    wait_for(lambda: not lab.api.get(kinds.GPU_NODE, "hgx-1"), "the living node to be given back")
+    assert lab.api.get(kinds.GPU_NODE, "dead"), "the outage was timed by the node's clock"
+    lab.api.delete(kinds.GPU_NODE, "dead")  # in place of waiting 5 minutes
     wait_for(lambda: any("other stacks declare: desk" in str(line) for line in output), "the destroy to name the pool")
     assert on_vfio(lab, "desk-1")
     assert lab.pods("controller")
-    assert lab.api.get(kinds.GPU_NODE, "dead"), "the outage was timed by the node's clock"
-    lab.api.delete(kinds.GPU_NODE, "dead")  # in place of waiting 5 minutes
 
     second.destroy()
     destroy.join()
