@@ -37,8 +37,8 @@ def test_talos_isolation_is_turned_off_only_where_the_pool_breaks_under_it(syste
 
 
 def test_the_key_decides_about_isolation():
-    accepted, kept = (pool("talos-1.14", {"disableWorkloadIsolation": on}, **DRA) for on in (True, False))
-    assert (render(accepted).text, warnings(accepted)) == (render(pool("talos-1.14", **DRA)).text, "")
+    accepted, kept = (pool("talos-1.14", {"disableWorkloadIsolation": on}, **FABRIC) for on in (True, False))
+    assert (render(accepted).text, warnings(accepted)) == (render(pool("talos-1.14", **FABRIC)).text, "")
     assert "SecurityProfileConfig" not in render(kept).text
     assert "cannot work where it is on" in preview(kept)
 
@@ -46,12 +46,12 @@ def test_the_key_decides_about_isolation():
 @pytest.mark.parametrize("system", ["talos-1.13", "talos-1.14"])
 def test_isolation_in_user_data(system):
     isolated = NOT_ISOLATED | {"workloadIsolation": True}
-    message = refusal(pool(system, **DRA), isolated)
+    message = refusal(pool(system, **FABRIC), isolated)
     assert message.startswith("1 mistake")
     assert "SecurityProfileConfig.workloadIsolation = true: conflicts: the pool needs workload isolation off" in message
     assert render(pool(system), isolated).data[-1] == isolated
     theirs = [{"kind": "HostnameConfig", "hostname": "a"}, NOT_ISOLATED]
-    assert render(pool(system, **DRA), theirs).data[-2:] == theirs
+    assert render(pool(system, **FABRIC), theirs).data[-2:] == theirs
 
 
 def test_an_isolated_agent_cannot_see_the_persistence_daemon_of_your_own_extension():

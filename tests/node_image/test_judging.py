@@ -119,6 +119,18 @@ def test_only_what_can_never_work_is_refused(image, keys, line, outcome, text):
     check(pool("ubuntu", image, **keys), written(MODPROBE, line), outcome, text)
 
 
+@pytest.mark.parametrize(
+    ("system", "image", "user_data", "text"),
+    [
+        ("rhel", {"kernelArguments": ["rd.driver.blacklist=vfio_pci"]}, None, "the module vfio_pci"),
+        ("rhel", {"kernelArguments": ["iommu.passthrough=Y"], "iommuPassthrough": False}, None, "iommu.passthrough=0"),
+        ("talos-1.14", {}, "{kind: KernelModuleConfig, name: vfio_pci, parameters: [a=1 ids=8086:10fb]}", "vfioIds"),
+    ],
+)
+def test_a_spelling_that_was_accepted_and_works_is_only_warned_of(system, image, user_data, text):
+    assert text in str(render(pool(system, image), user_data).warnings)
+
+
 def test_two_files_can_be_fatal_together():
     files = [{"path": MODPROBE, "content": PIN}, {"path": "/etc/modules-load.d/a.conf", "content": "vfio-pci\n"}]
     check(pool("rhel", **CONTAINER), cloud_config(write_files=files), REFUSED, "would pin 10de:2330")
@@ -266,18 +278,22 @@ def test_the_key_that_a_conflict_names_ends_it():
 @pytest.mark.parametrize(
     ("user_data", "outcome", "text"),
     [
-        ({"kind": "KernelModuleConfig", "name": "vfio-pci", "parameters": ["a=1 ids=10de:2330"]}, REFUSED, PINNED),
+        (
+            {"kind": "KernelModuleConfig", "name": "vfio-pci", "parameters": ["a=1", "ids=10de:2330"]},
+            REFUSED,
+            "would pin",
+        ),
         ({"customization": {"extraKernelArgs": ["module_blacklist=nvidia"]}}, REFUSED, "the module nvidia"),
         ({"customization": {"extraKernelArgs": ["modprobe.blacklist=nvidia"]}}, None, ""),
         ({"kind": "PCIDriverRebindConfig", "name": "0000:3b:00.0", "targetDriver": "vfio-pci"}, REFUSED, "would pin"),
         ({"kind": "PCIDriverRebindConfig", "name": "0000:5e:00.0", "targetDriver": "vfio-pci"}, None, ""),
-        ({"kind": "SysfsConfig", "params": {"bus.pci.drivers.vfio-pci.new_id": "10de 2330"}}, WARNED, PINNED),
-        ({"kind": "EtcFileConfig", "name": "modprobe.d/a.conf", "contents": PIN}, WARNED, PINNED),
+        ({"kind": "SysfsConfig", "params": {"bus.pci.drivers.vfio-pci.new_id": "10de 2330"}}, WARNED, "would pin"),
+        ({"kind": "EtcFileConfig", "name": "modprobe.d/a.conf", "contents": PIN}, WARNED, "would pin"),
         ({"kind": "KubeletConfig", "extraArgs": {"node-labels": "node-role.kubernetes.io/a="}}, REFUSED, "may not set"),
     ],
 )
 def test_talos_documents(user_data, outcome, text):
-    check(pool("talos-1.14", **DRA, devices={"addresses": ["3b:00.0"]}), user_data, outcome, text)
+    check(pool("talos-1.14", **DRA, **CONTAINER, devices={"addresses": ["3b:00.0"]}), user_data, outcome, text)
 
 
 @pytest.mark.parametrize(
@@ -307,11 +323,12 @@ def test_kata_needs_the_kubelets_gate(system, user_data):
         ("rhel", written(MODPROBE, forms.packed(" " * 2_000_000), encoding="gz+b64"), "unpacks to over 1024 KiB"),
         ("rhel", written("/etc/modules", "loop\n" * 2001), "follows 2000 other boot settings"),
         ("rhel", "#!/bin/sh\n" + "sh <<A\n" * 10, "nests scripts more than 8 deep"),
+        ("rhel", "#!/bin/sh\ncat <<END\nEND \ngrubby --args=iommu=off\n", "not alone on its line"),
         ("al2023", "#cloud-config\n[", "is not a cloud-config that can be read"),
         ("openshift", forms.ignition_file(MODPROBE, "https://example.com/a"), "is fetched by the node"),
         ("bottlerocket", 'settings.bootstrap-containers.a = {mode = "once"}', "can change any setting"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_cannot_be_judged_is_said(system, user_data, why):
     check(pool(system), user_data, WARNED, why, "so it was not checked against the pool")

@@ -58,6 +58,8 @@ def read_script(notes: Notes, text: str, depth: int = 0) -> None:
     if depth and not notes.spend(len(text)):
         return
     script, output = shell.parse(text), None
+    if script.unended:
+        notes.unread("has a here-document whose end word is missing or not alone on its line")
     for command in script.commands:
         given = command.here.encode() if command.here is not None else output if command.piped else None
         output = read_command(notes, command.words, given, depth)

@@ -39,6 +39,8 @@ class Script(NamedTuple):
     commands: list[Command]
     variables: dict[str, str]
     """The last value of each. An unknown variable stays as it was written, with its $."""
+    unended: bool
+    """Whether a here-document takes the rest of the script, for want of its last line."""
 
 
 def parse(text: str) -> Script:
@@ -49,7 +51,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._variables: dict[str, str] = {}
-        self._expansions = 0
+        self._expansions, self._unended = 0, False
         self._awaited: list[tuple[Command, str, str]] = []  # here-documents, which start on the next line
 
     def parse(self) -> Script:
@@ -65,7 +67,7 @@ class _Parser:
                 if "\n" in token[0]:
                     self._here_documents()
                 commands.append(Command(piped=bool(token["pipe"])))
-        return Script([command for command in commands if command.words], self._variables)
+        return Script([command for command in commands if command.words], self._variables, self._unended)
 
     def _word(self, command: Command, written: str, redirect: str) -> None:
         word = _WORD_PART.sub(self._unquoted, written)
@@ -90,6 +92,7 @@ class _Parser:
             end = re.compile(f"^{indent}{re.escape(delimiter)}$", re.MULTILINE).search(self._text, self._at)
             body = self._text[self._at : end.start() if end else None]
             command.here = _IN_DOUBLE_QUOTES.sub(self._expanded, body) if delimiter == written else body
+            self._unended |= end is None
             self._at = min(end.end() + 1, len(self._text)) if end else len(self._text)
         self._awaited.clear()
 

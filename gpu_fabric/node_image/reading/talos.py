@@ -81,7 +81,10 @@ def _read_module(notes: Notes, module: Any) -> None:
     name = scalar_text(value_at(module, "name"))
     if value_at(module, "$patch") != "delete":
         notes.at(name).add(facts.ModuleLoaded(facts.kernel_name(name)))
-        notes.at(name, "parameters", form=Form.KEY).options(name, map(scalar_text, items_at(module, "parameters")))
+        for text in map(scalar_text, items_at(module, "parameters")):
+            first, _, more = text.strip().partition(" ")
+            notes.at(name, "parameters", form=Form.KEY).options(name, [first])
+            notes.at(name, "parameters").options(name, [more])
 
 
 def _read_kubelet(notes: Notes, section: Any, configuration: str) -> None:

@@ -26,7 +26,7 @@ def render(needs: Needs, user_data: str, merger: Merger) -> Rendered:
     given: dict[str, list[Object]] = {kind: [] for kind in objects}
     for theirs in yaml_text.load(user_data, "write a MachineConfig or a MachineConfigPool"):
         respell_kind(theirs, objects)
-        kind = str(theirs.get("kind", "MachineConfig"))
+        kind = str(theirs.get("kind") or "MachineConfig")
         if kind not in objects:
             merger.refuse(("kind",), "cannot be merged; give a MachineConfig or a MachineConfigPool", kind)
             continue

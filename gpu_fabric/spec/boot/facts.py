@@ -43,10 +43,14 @@ class ModuleLoaded:
 
 @dataclass(frozen=True)
 class ModuleBlocked:
-    """`by` is who refuses: the kernel, the host's modprobe, or only what loads modules unasked."""
+    """`by` is who refuses: the kernel, the host's modprobe, only what loads modules unasked, or only the initramfs."""
 
     module: str
-    by: Literal["kernel", "modprobe", "autoload"]
+    by: Literal["kernel", "modprobe", "autoload", "initramfs"]
+
+    @property
+    def loads_by_name(self) -> bool:
+        return self.by in ("autoload", "initramfs")
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,10 @@ def of_argument(text: str, *, before_ours: bool = False) -> Iterator[Fact]:
     written, equals, value = text.replace('"', "").partition("=")
     name, items = kernel_name(written), value.split(",")
     module, _, option = name.partition(".")
-    if name in ("modprobe.blacklist", "rd.driver.blacklist", "rdblacklist"):
+    if name == "modprobe.blacklist":
         yield from (ModuleBlocked(kernel_name(item), "autoload") for item in items)
+    elif name in ("rd.driver.blacklist", "rdblacklist"):
+        yield from (ModuleBlocked(kernel_name(item), "initramfs") for item in items)
     elif name == "module_blacklist":
         # Most kernels compare this one letter by letter, and so miss a name with a hyphen.
         yield from (ModuleBlocked(kernel_name(item), "autoload" if "-" in item else "kernel") for item in items)

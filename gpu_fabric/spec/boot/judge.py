@@ -16,6 +16,7 @@ from gpu_fabric.spec.needs import Needs
 
 _CPU_BY_IOMMU_SWITCH = {"intel_iommu": "intel", "amd_iommu": "amd", "iommu": None}
 _TRUE = ("1", "y", "on", "true")
+_USUAL_MODES = ("0", "1", "n", "y", "off", "on", "nopt", "pt")
 _OTHER_GPU_DRIVERS = ("nouveau", "nova_core", "nova_drm")
 _KVM_MODULES = ("kvm", "kvm_intel", "kvm_amd")
 _SWITCH_IDS = (hardware.A100_SWITCH_ID, "10de:22a3")
@@ -118,7 +119,7 @@ class _Judge:
                 assert_never(fact)
 
     def _argument(self, fact: facts.Argument) -> Iterator[_Finding]:
-        name, value = fact.name, (fact.value or "").lower()
+        name, value = fact.name, fact.value or ""
         ours = self._arguments.get(name)
         mode = self._derived.get("iommu") or self._derived.get("iommu.passthrough")
         sets_mode = name == "iommu.passthrough" or (name == "iommu" and value in ("pt", "nopt"))
@@ -130,15 +131,16 @@ class _Judge:
             surely = _CPU_BY_IOMMU_SWITCH[name] in (None, self._image.cpu) and not self._image.is_arm
             harm = _Harm.FATAL if surely and self._hosts_vms and not overridden else _Harm.CONTRARY
             yield _conflict(harm, self._derived.get(name, "an IOMMU that is on"))
-        elif mode and sets_mode and (value in ("pt", *_TRUE)) == (mode == "iommu.passthrough=0"):
-            yield _conflict(_Harm.CONTRARY, mode, "remove it, or set iommuPassthrough")
+        elif mode and sets_mode and (value.lower() in ("pt", *_TRUE)) == (mode == "iommu.passthrough=0"):
+            harm = _Harm.CONTRARY if value in _USUAL_MODES else _Harm.DOUBTFUL  # kernels differ on other spellings
+            yield _conflict(harm, mode, "remove it, or set iommuPassthrough")
         elif (
             self._image.os == "bottlerocket"
             and name in EARLY_ARGUMENTS
             and self._derived.get(name) != f"{name}={value}"
         ):
             yield _doubt("has no effect: the kernel reads it before it reads Bottlerocket's arguments; remove it")
-        elif name == "nvidia_drm.modeset" and (fact.value is None or value in _TRUE):
+        elif name == "nvidia_drm.modeset" and (fact.value is None or value.lower() in _TRUE):
             if roles.binder(self._pool) != "none":
                 yield _doubt("keeps a driver older than 580.105.08 from letting a GPU go to a VM; write modeset=0")
         elif ours and name not in _REPEATABLE and facts.Argument(name, fact.value) not in self._own_facts:
@@ -147,9 +149,10 @@ class _Judge:
     def _blocked(self, fact: facts.ModuleBlocked) -> Iterator[_Finding]:
         module, pool = fact.module, self._pool
         if module in needed.vfio_modules(pool, self._image):
-            # A module that is only kept from loading unasked still loads by name. iommufd can stand in for type 1.
-            fatal = fact.by != "autoload" and roles.binder(pool) != "none" and module != "vfio_iommu_type1"
-            yield _conflict(_Harm.FATAL if fatal else _Harm.CONTRARY, f"the module {module}")
+            # iommufd can stand in for type 1.
+            fatal = not fact.loads_by_name and roles.binder(pool) != "none" and module != "vfio_iommu_type1"
+            harm = _Harm.FATAL if fatal else _Harm.DOUBTFUL if fact.by == "initramfs" else _Harm.CONTRARY
+            yield _conflict(harm, f"the module {module}")
         elif module in (self._image.modules or ()):
             yield _conflict(_Harm.CONTRARY, f"the module {module}")
         elif module in _NVIDIA_MODULES and self._needs_driver:
@@ -157,9 +160,9 @@ class _Judge:
             on_host = roles.driver_source(pool) == "host"
             surely_on_host = on_host and (self._image.is_nvidia_variant or pool.fabric_manager is not None)
             fatal = module == "nvidia" and (fact.by == "kernel" or (fact.by == "modprobe" and surely_on_host))
-            if fact.by == "kernel" or (on_host and not (fact.by == "autoload" and self._image.os == "talos")):
+            if fact.by == "kernel" or (on_host and not (fact.loads_by_name and self._image.os == "talos")):
                 yield _conflict(_Harm.FATAL if fatal else _Harm.DOUBTFUL, f"the module {module}")
-        elif fact.by != "autoload":
+        elif not fact.loads_by_name:
             for_switches = module == needed.SWITCH_MODULE and roles.host_settings(pool) and needed.has_nvlink5(pool)
             cpus_kvm = module in _KVM_MODULES and (
                 self._image.cpu is None or module in ("kvm", f"kvm_{self._image.cpu}")
