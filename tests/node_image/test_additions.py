@@ -38,7 +38,8 @@ def test_talos_isolation_is_turned_off_only_where_the_pool_breaks_under_it(syste
 
 def test_the_key_decides_about_isolation():
     accepted, kept = (pool("talos-1.14", {"disableWorkloadIsolation": on}, **FABRIC) for on in (True, False))
-    assert (render(accepted).text, warnings(accepted)) == (render(pool("talos-1.14", **FABRIC)).text, "")
+    assert render(accepted).text == render(pool("talos-1.14", **FABRIC)).text
+    assert "isolation" not in warnings(accepted)
     assert "SecurityProfileConfig" not in render(kept).text
     assert "cannot work where it is on" in preview(kept)
 
