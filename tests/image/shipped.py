@@ -14,7 +14,7 @@ from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import ClusterSpec
 from tests.image.builder import IMAGE
 from tests.kubelet import cgroups
-from tests.kubelet.installation import make_board
+from tests.kubelet.installation import make_board, vfio_nodes
 from tests.kubelet.namespaces import running_node
 from tests.kubelet.node import NODE
 
@@ -68,7 +68,7 @@ class Cluster:
     def __init__(self, node):
         self.node, self.api = node, node.api
         self.host = SimulatedHost(node.host_root)
-        node.add_device_nodes(["/dev/vfio/vfio", *(f"/dev/vfio/{d.group}" for d in self.host.layout.devices)])
+        node.add_device_nodes(vfio_nodes(self.host))
         self.api.patch(kinds.NODE, NODE, {"metadata": {"labels": _SELECTOR}})
 
     def declare(self, **pool):

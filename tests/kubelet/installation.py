@@ -31,6 +31,13 @@ def make_board(root):
     host.path(_BOOT_ID).write_text(Path("/", _BOOT_ID).read_text())
 
 
+def vfio_nodes(host):
+    """Every path that a grant on this simulated host can name."""
+    devices = host.layout.devices
+    cdevs = (f"/dev/vfio/devices/vfio{number}" for number in range(len(devices)))
+    return ["/dev/vfio/vfio", *(f"/dev/vfio/{device.group}" for device in devices), *cdevs]
+
+
 class Installation:
     def __init__(self, node):
         self.node, self.api = node, node.api
@@ -38,7 +45,7 @@ class Installation:
         self.nvidia = SimulatedNvidia(self.host)
         self._processes = {}
         self._pool = None
-        node.add_device_nodes(["/dev/vfio/vfio", *(f"/dev/vfio/{d.group}" for d in self.host.layout.devices)])
+        node.add_device_nodes(vfio_nodes(self.host))
         self.api.patch(kinds.NODE, NODE, {"metadata": {"labels": _SELECTOR}})
 
     def declare(self, **pool):

@@ -53,7 +53,8 @@ class Board(Installation):
         (number,) = (number for number, members in self.nvidia.partitions().items() if members == addresses)
         groups = {f"/dev/vfio/{gpu.group}" for gpu in self.host.layout.gpus if gpu.address in addresses}
         assert len(addresses) == size
-        assert report.nodes == {"/dev/vfio/vfio", *groups}
+        cdevs = {f"/dev/vfio/devices/{self.host.names(f'sys/bus/pci/devices/{a}/vfio-dev')[0]}" for a in addresses}
+        assert report.nodes == {"/dev/vfio/vfio", "/dev/vfio/devices", *groups, *cdevs}
         assert report.watched
         assert all(number in json.loads(state)["routed"] for state in report.watched)
         return number

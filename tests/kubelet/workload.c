@@ -26,6 +26,7 @@ int main(int argc, char **argv) {
     signal(SIGTERM, interrupt);
     for (char **variable = environ; *variable; variable++) printf("env %s\n", *variable);
     glob("/dev/vfio/*", 0, NULL, &nodes);
+    glob("/dev/vfio/devices/*", GLOB_APPEND, NULL, &nodes);
     for (size_t i = 0; i < nodes.gl_pathc; i++) printf("node %s\n", nodes.gl_pathv[i]);
     stamp("started");
     if (argc > 1) usleep(atoi(argv[1]) * 1000);

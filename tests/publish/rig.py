@@ -103,6 +103,11 @@ class PoolRig(rig.Rig):
                 return
         pytest.fail(f"not within {seconds} s: {self.seen.obstacle}, {self.seen.warnings}")
 
+    def cdevs(self, *addresses):
+        """The iommufd nodes of these functions, sorted."""
+        names = (name for a in addresses for name in self.host.names(f"sys/bus/pci/devices/{a}/vfio-dev"))
+        return tuple(sorted(f"/dev/vfio/devices/{name}" for name in names))
+
     def warnings(self, reason):
         return [warning for warning in self.seen.warnings if warning.startswith(f"{reason}: ")]
 

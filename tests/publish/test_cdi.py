@@ -35,7 +35,7 @@ def test_a_card_is_named_by_cdev_where_the_kernel_has_them_and_by_group_otherwis
 
     shutil.rmtree(desk.host.path("dev/vfio/devices"))
     desk.publish()
-    assert names(desk)[f"{BASE}=pci-0000-3f-00.0"] == ["/dev/vfio/vfio", "/dev/vfio/49"]
+    assert names(desk)[f"{BASE}=pci-0000-3f-00.0"] == ["/dev/vfio/49"]
 
 
 @slow

@@ -19,7 +19,8 @@ def test_each_pod_gets_one_active_partition_and_freed_gpus_change_size(board):
     assert board.publishing.held() == set(board.gpus)
     assert got["b"].env == {"PCI_RESOURCE_GPU-FABRIC_IO_HGX-X2": ",".join(board.board.table[5])}
     groups = sorted(gpu.group for gpu in board.host.layout.gpus if gpu.address in board.board.table[5])
-    assert got["b"].device_paths == (*(f"/dev/vfio/{group}" for group in groups), "/dev/vfio/vfio")
+    cdevs = board.cdevs(*board.board.table[5])
+    assert got["b"].device_paths == (*(f"/dev/vfio/{group}" for group in groups), *cdevs, "/dev/vfio/vfio")
     assert {(g.pod, g.partition) for g in board.publishing.grants()} >= {("tenant/a", 1), ("tenant/b", 5)}
     board.until(lambda: board.status["allocatable"] == {X1: "2", X2: "2", X4: "4", X8: "0", SLOTS: "8"})
 

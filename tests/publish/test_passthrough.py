@@ -26,7 +26,8 @@ def test_a_vm_gets_a_whole_board_with_switches_that_share_a_group(rig):
     admission = h200.run("a", {BASE: 8, SWITCHES: 4})
     switches = "0000:05:00.0,0000:06:00.0,0000:07:00.0,0000:08:00.0"
     assert admission.env == {ENV: ",".join(h200.gpus), f"{ENV}-NVSWITCH": switches}
-    assert set(admission.device_paths) == {f"/dev/vfio/{n}" for n in (59, 50, 41, 15, 107, 98, 89, 79, 114, "vfio")}
+    groups = {f"/dev/vfio/{n}" for n in (59, 50, 41, 15, 107, 98, 89, 79, 114, "vfio")}
+    assert set(admission.device_paths) == groups | {f"/dev/vfio/devices/vfio{n}" for n in range(12)}
     assert not admission.cdi_devices
     assert not h200.host.exists("run/cdi")
 
@@ -38,14 +39,18 @@ def test_the_audio_function_is_always_that_of_the_granted_card(rig):
     assert desk.run("silent", {BASE: 1}).addresses == ("0000:3d:00.0",)
     loud = desk.run("loud", {BASE: 1, AUDIO: 1})
     assert loud.env == {ENV: "0000:3f:00.0", f"{ENV}-AUDIO": "0000:3f:00.1"}
-    assert loud.device_paths == ("/dev/vfio/49", "/dev/vfio/vfio")
+    cdevs = desk.cdevs(*(f"0000:3f:00.{function}" for function in range(4)))
+    assert len(cdevs) == 4
+    assert loud.device_paths == ("/dev/vfio/49", *cdevs, "/dev/vfio/vfio")
 
 
 @slow
 def test_a_card_that_spans_groups_is_handed_over_with_all_of_them(rig):
     desk = rig(regrouped("workstation", {"0000:3d:00.1": 60}))
     desk.publish()
-    assert desk.run("a", {BASE: 1, AUDIO: 1}).device_paths == ("/dev/vfio/48", "/dev/vfio/60", "/dev/vfio/vfio")
+    cdevs = desk.cdevs(*(f"0000:3d:00.{function}" for function in range(4)))
+    paths = desk.run("a", {BASE: 1, AUDIO: 1}).device_paths
+    assert paths == ("/dev/vfio/48", "/dev/vfio/60", *cdevs, "/dev/vfio/vfio")
 
 
 def test_gpus_that_share_a_group_never_go_to_two_pods(rig):

@@ -23,5 +23,5 @@ def test_each_cdi_device_leads_to_its_whole_card_and_to_nothing_else():
     paths = cdi_rules.resolve(seen["specs"])
     assert seen["grants"].keys() == CARDS.keys()
     for name, functions in CARDS.items():
-        assert sorted(paths[name]) == seen["grants"][name]
+        assert sorted([*paths[name], "/dev/vfio/vfio"]) == seen["grants"][name]
         assert sorted(address for path in paths[name] for address in seen["nodes"][path]) == functions

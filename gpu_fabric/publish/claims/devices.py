@@ -7,7 +7,8 @@ from gpu_fabric.host import Host
 from gpu_fabric.pci import Function, Holder, Inventory, Kind, UsableGroup, holders, scan
 from gpu_fabric.pci.holders import open_in_vm
 
-_CONTAINER_NODE = "/dev/vfio/vfio"
+CONTAINER_NODE = "/dev/vfio/vfio"
+_CDEV_FOLDER = "/dev/vfio/devices/"
 
 
 @dataclass(frozen=True)
@@ -20,26 +21,38 @@ class Device:
     """The GPUs and NVSwitches that one VM gets whenever it gets this one, itself included."""
     audio: tuple[str, ...]
     nodes: tuple[str, ...]
+    numa: int | None = None
 
 
 def devices_of(host: Host, groups: Sequence[UsableGroup], *, by_cdev: bool) -> dict[str, Device]:
-    """The devices of these groups, by address. `by_cdev` takes iommufd's device nodes where the kernel has them all."""
-    by_cdev = by_cdev and host.exists("dev/iommu")
+    """The devices of these groups, by address.
+
+    Each has its groups' nodes and its cdevs, of which KubeVirt uses one kind. Kata attaches every node that it gets,
+    so `by_cdev` gives the cdevs alone where the kernel has them all, and otherwise the groups alone.
+    """
+    has_iommufd = host.exists("dev/iommu")
     devices = {}
     for joined in _joined_by_cards(groups):
         functions = [function for group in joined for function in group.functions]
         cdevs = [cdev for group in joined for cdev in group.cdevs]
-        use_cdevs = by_cdev and len(cdevs) == len(functions)
-        nodes = tuple(cdevs if use_cdevs else (_CONTAINER_NODE, *(group.device for group in joined)))
+        by_group = (CONTAINER_NODE, *(group.device for group in joined))
+        either = tuple(cdevs) if has_iommufd and len(cdevs) == len(functions) else by_group
+        nodes = either if by_cdev else (*by_group, *cdevs)
         primaries = [function for function in functions if function.is_primary]
         bundle = frozenset(function.address for function in primaries)
         for primary in primaries:
-            devices[primary.address] = Device(primary.address, primary.kind, bundle, _audio(primary, functions), nodes)
+            audio = _audio(primary, functions)
+            devices[primary.address] = Device(primary.address, primary.kind, bundle, audio, nodes, primary.numa)
     return dict(sorted(devices.items()))
 
 
 def nodes_of(devices: Mapping[str, Device], addresses: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({node for address in addresses for node in devices[address].nodes}))
+
+
+def same_nodes(granted: tuple[str, ...], now: tuple[str, ...]) -> bool:
+    """Whether a grant still leads to its devices. One of the first release has no cdevs beside its groups."""
+    return granted in (now, tuple(node for node in now if not node.startswith(_CDEV_FOLDER)))
 
 
 def _audio(gpu: Function, functions: Iterable[Function]) -> tuple[str, ...]:

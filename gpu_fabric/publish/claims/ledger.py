@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from gpu_fabric.publish.claims.devices import Device, VfioUsers, nodes_of
+from gpu_fabric.publish.claims.devices import Device, VfioUsers, nodes_of, same_nodes
 from gpu_fabric.publish.claims.partitions import Partitions
 from gpu_fabric.publish.claims.record import Grant, GrantFile, GrantRecord, Owner
 from gpu_fabric.publish.errors import RecordError, RefusedError
@@ -99,7 +99,7 @@ class Claims:
         devices = self._kept
         _require_usable(devices, sorted(gpus))
         grant, nodes = self.reserve(owner, gpus), nodes_of(devices, gpus)
-        if grant.nodes and grant.nodes != nodes:
+        if grant.nodes and not same_nodes(grant.nodes, nodes):
             raise RefusedError(
                 f"{', '.join(grant.addresses)} was granted as {', '.join(grant.nodes)} and is now {', '.join(nodes)}, "
                 "so the container would get other devices; delete the pod and create it again"

@@ -1,6 +1,7 @@
 """The CDI files through which Kata finds a pod's devices before it boots the VM."""
 
 from gpu_fabric.publish.claims import cdi
+from gpu_fabric.publish.claims.devices import CONTAINER_NODE
 from gpu_fabric.publish.device_plugin.offer import Offer, Usage
 from gpu_fabric.publish.kubelet.device_ids import device_id
 
@@ -21,4 +22,9 @@ def _devices(offer: Offer, resource: str, usage: Usage) -> dict[str, cdi.Contain
     if resource == offer.names.audio:
         return {device_id(address): _AUDIO_EDITS for address in listed}
     devices = {**offer.kept, **offer.devices}
-    return {device_id(a): cdi.device_nodes(devices[a].nodes) for a in listed if a in devices}
+    return {device_id(a): cdi.device_nodes(_to_attach(devices[a].nodes)) for a in listed if a in devices}
+
+
+def _to_attach(nodes: tuple[str, ...]) -> list[str]:
+    """Kata's Rust runtime takes every node of a CDI device for one to attach, and fails on vfio's own."""
+    return [node for node in nodes if node != CONTAINER_NODE]

@@ -73,6 +73,7 @@ class Offer:
     kata: bool = False
     kept: Mapping[str, Device] = field(default_factory=dict)
     """Devices that pods hold, and that go to nobody new."""
+    numa_hints: bool = False
 
     def members(self, resource: str) -> list[str]:
         """The addresses that are listed under a resource."""
@@ -100,6 +101,23 @@ class Offer:
             own = {audio for address in usage.of_pods & self.kept.keys() for audio in self.kept[address].audio}
         healthy = set() if self.pause or resource not in self.names.served else self._free(resource, usage.taken) | own
         return {address: address in healthy for address in sorted(own.union(members))}
+
+    def hints(self, resource: str) -> dict[str, tuple[int, ...]]:
+        """The NUMA nodes to tell the kubelet of, by GPU.
+
+        It picks among the GPUs on the nodes that it has chosen. So each GPU gets the nodes of its whole partition or
+        bundle, and no choice of nodes splits one. A GPU with no node would fit no choice, so then none has a hint.
+        """
+        if not self.numa_hints:
+            return {}
+        size = self.names.size_of(resource)
+        together = [members for members in self.table.values() if len(members) == size]
+        if resource == self.names.gpus:
+            together = [self.devices[address].bundle for address in self.members(resource)]
+        known = {address: device.numa for address, device in self.devices.items() if device.numa is not None}
+        if not all(members <= known.keys() for members in together):
+            return {}
+        return {a: tuple(sorted({known[each] for each in members})) for members in together for a in members}
 
     def slots(self, usage: Usage) -> int:
         """The shared counter. A restarting kubelet would reject running pods if it fell below what they hold."""

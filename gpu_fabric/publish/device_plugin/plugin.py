@@ -40,6 +40,7 @@ class PluginSettings:
     names: ResourceNames
     layout: tuple[int, ...] | None
     kata: bool
+    numa_hints: bool = False
 
 
 class DevicePlugin:
@@ -60,7 +61,7 @@ class DevicePlugin:
     def serve(self, group: GpuGroup, usable: Usable, *, accepting: bool) -> Outcome:
         given = group.resources
         names = ResourceNames(given.gpus, given.nvswitches, given.audio, given.partitions, given.counter)
-        settings = PluginSettings(names, group.layout, kata=group.workload == "kata")
+        settings = PluginSettings(names, group.layout, kata=group.workload == "kata", numa_hints=group.numa_hints)
         return self.publish(settings, usable, None if accepting else _PAUSED)
 
     def publish(self, settings: PluginSettings, usable: Usable, pause: Pause | None) -> Outcome:
@@ -93,7 +94,7 @@ class DevicePlugin:
         # A GPU that has left the bus can no longer say what came with it.
         before = self._allocator.state()[0]
         kept = {a: device for a, device in {**before.devices, **before.kept, **kept}.items() if a in granted}
-        offer = Offer(names, devices, offerable.table, pause, settings.kata, kept)
+        offer = Offer(names, devices, offerable.table, pause, settings.kata, kept, settings.numa_hints)
         self._allocator.set_offer(offer, frozenset(holder.address for holder in outsiders))
         try:
             cdi.write(services.host.root, kata.cdi_specs(*self._allocator.state()))

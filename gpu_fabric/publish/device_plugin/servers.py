@@ -52,8 +52,9 @@ class Servers:
         """Send the current lists, and wait until they are on their way."""
         with self._lock:
             servers = self._servers
-            for resource, health in self._lists(*self._allocator.state()).items():
-                servers[resource].offer(health)
+            offer, usage = self._allocator.state()
+            for resource, health in self._lists(offer, usage).items():
+                servers[resource].offer(health, {device_id(a): near for a, near in offer.hints(resource).items()})
         for server in servers.values():
             server.flush()
 

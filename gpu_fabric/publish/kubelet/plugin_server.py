@@ -26,6 +26,8 @@ _REGISTER_SECONDS = 5.0
 # The kubelet opens its stream only after Register has returned.
 _STREAM_SECONDS = 3.0
 
+_List = dict[str, tuple[bool, tuple[int, ...]]]  # by device ID, whether it is healthy, and its NUMA nodes
+
 
 class RequestHandler(Protocol):
     """Answers the kubelet's requests for devices, from several threads at once. Each method may raise RefusedError."""
@@ -46,6 +48,12 @@ def allocate_response(
         devices=[api.DeviceSpec(container_path=path, host_path=path, permissions="rw") for path in nodes],
         cdi_devices=[api.CDIDevice(name=name) for name in cdi_devices],
     )
+
+
+def _device(identifier: str, healthy: bool, numa: tuple[int, ...]) -> api.Device:
+    # Even an empty topology makes the kubelet align the resource.
+    topology = api.TopologyInfo(nodes=[api.NUMANode(ID=node) for node in numa]) if numa else None
+    return api.Device(ID=identifier, health=HEALTHY if healthy else UNHEALTHY, topology=topology)
 
 
 class PluginServer:
@@ -76,8 +84,8 @@ class PluginServer:
         self._register_after = 0.0
         self._stopped = False
         self._changed = threading.Condition()
-        self._health: dict[str, bool] = {}
-        self._sent: dict[object, dict[str, bool] | None] = {}
+        self._listed: _List = {}
+        self._sent: dict[object, _List | None] = {}
         self._all_sent = threading.Event()
         self._all_sent.set()
 
@@ -85,10 +93,10 @@ class PluginServer:
     def connected(self) -> bool:
         return bool(self._sent)
 
-    def offer(self, health: Mapping[str, bool]) -> None:
-        """Set the whole list: each device ID, and whether it may be granted."""
+    def offer(self, health: Mapping[str, bool], numa: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        """Set the whole list: each device ID, whether it may be granted, and any NUMA nodes that it is near."""
         with self._changing_streams():
-            self._health = dict(health)
+            self._listed = {each: (ok, (numa or {}).get(each, ())) for each, ok in health.items()}
 
     def flush(self, seconds: float = 1.0) -> None:
         """Wait until the list has gone out on every open stream."""
@@ -152,7 +160,7 @@ class PluginServer:
         """Guards a change to the list, or to what a stream has been sent, and wakes whoever waits for one."""
         with self._changed:
             yield
-            if all(sent == self._health for sent in self._sent.values()):
+            if all(sent == self._listed for sent in self._sent.values()):
                 self._all_sent.set()
             else:
                 self._all_sent.clear()
@@ -174,16 +182,14 @@ class PluginServer:
             self.streams_opened += 1
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: stream not in self._sent or self._sent[stream] != self._health)
+                self._changed.wait_for(lambda: stream not in self._sent or self._sent[stream] != self._listed)
                 if stream not in self._sent:
                     return
-                health, first = self._health, self._sent[stream] is None
-            yield api.ListAndWatchResponse(
-                devices=[api.Device(ID=each, health=HEALTHY if ok else UNHEALTHY) for each, ok in health.items()]
-            )
+                listed, first = self._listed, self._sent[stream] is None
+            yield api.ListAndWatchResponse(devices=[_device(each, *state) for each, state in listed.items()])
             with self._changing_streams():
                 if stream in self._sent:
-                    self._sent[stream] = health
+                    self._sent[stream] = listed
             if first:
                 self._on_stream()
 
