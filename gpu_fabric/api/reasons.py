@@ -92,6 +92,24 @@ class Reason(StrEnum):
         "another object",
         "Mend the admission policy or quota; `pulumi up --refresh` restores our RBAC",
     )
+    FUSER_MISSING = (
+        "FuserMissing",
+        "failed",
+        "NVIDIA's DRA driver runs the host's `fuser` before it moves a GPU to vfio, and the host has none",
+        "Install psmisc, or publish through the device plugin",
+    )
+    NEED_NOT_MET = (
+        "NeedNotMet",
+        "warning",
+        "The node lacks something that the [support table](support-table.md) says its pool needs",
+        "The message names it, and the way to get it",
+    )
+    UNSUPPORTED = (
+        "Unsupported",
+        "warning",
+        "By the [support table](support-table.md), the pool cannot work on the system or GPUs that the node has",
+        "Change the key that is named, or move the node to another pool",
+    )
     NOT_USABLE = (
         "NotUsable",
         "failed",
