@@ -1,5 +1,6 @@
 """Throws seeded faults at the real controller and agents: python -m tests.storm --faults 10000 --seed 1000"""
 
+import gc
 import itertools
 import os
 import sys
@@ -24,6 +25,7 @@ def main(faults, seed, only, steps):
             break
         try:
             total.add(run_storm(each, only, steps))
+            click.echo(f"Seed {each} has passed: {total.faults.total()} faults so far", err=True)
         except Exception as error:
             failed.append(each)
             click.echo(
@@ -44,4 +46,5 @@ def main(faults, seed, only, steps):
 if __name__ == "__main__":
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set must not change a replay
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    gc.set_threshold(100_000)  # each pass makes thousands of short-lived objects
     main()

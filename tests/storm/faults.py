@@ -51,6 +51,7 @@ def _pause(machine, least, most):
 def _broken(machine, gpu, kind):
     """Tells the witness. Most faults end with a reboot."""
     machine.troubled[gpu] = math.inf
+    machine.expose(gpu)
     if kind:
         machine.broken[gpu] = kind
     yield
@@ -65,6 +66,7 @@ def _broken(machine, gpu, kind):
 def gpu_is_reset(machine, gpu):
     """It reads all ones for a moment, which must cost it nothing."""
     machine.host.make_unreachable(gpu)
+    machine.expose(gpu)
     _pause(machine, 0.1, 2)
     machine.host.mend(gpu)
     if machine.partitions:
@@ -175,7 +177,7 @@ def partition_is_lost(machine):
             machine.nvidia.deactivate_partition(vm.partition)
         except HostError:
             return
-        vm.excuse = "another client deactivated its partition"
+        machine.expose(*vm.addresses, why="another client deactivated its partition")
         yield vm.name
 
 
@@ -184,7 +186,7 @@ def fabric_manager_starts_cold(machine):
     if machine.nvidia.mode() is not None:
         machine.nvidia.lose_state_file()
         machine.nvidia.crash_fabric_manager()
-        machine.lose_links("Fabric Manager had nothing to resume from")
+        machine.expose(*machine.gpus, why="Fabric Manager had nothing to resume from")
         yield
 
 
@@ -194,7 +196,7 @@ def partition_record_is_emptied(machine):
     if machine.nvidia.mode() is not None:
         machine.nvidia.empty_partition_record()
         machine.nvidia.crash_fabric_manager()
-        machine.lose_links("nobody could tell Fabric Manager which partitions to resume")
+        machine.expose(*machine.gpus, why="nobody could tell Fabric Manager which partitions to resume")
         yield
 
 

@@ -22,6 +22,7 @@ _CALM_SECONDS = (10, 120)
 # A third of the faults outlast every time limit.
 _DURATIONS = ((0, 5), (5, 60), (100, 130))
 _START_SECONDS = 60
+_NOTICE_SECONDS = 30  # for the last fault to show, or the offer might only seem full
 _CONVERGENCE_SECONDS = 1800  # a GPU that has failed again and again is held back for long
 _DESTROY_SECONDS = 120
 _SHOWN_STEPS = 60
@@ -83,7 +84,7 @@ class Storm:
                 notes = [key for key in node["metadata"].get("annotations", ()) if f".v1.{names.GROUP}/" in key]
                 metadata = {"labels": {POOL_LABEL: machine.pool}, "annotations": dict.fromkeys(notes)}
                 world.server.patch(kinds.NODE, machine.name, {"metadata": metadata})
-        self._scheduler.sleep(5)
+        self._scheduler.sleep(_NOTICE_SECONDS)
         for machine in world.machines:
             for vm in list(machine.vms):
                 machine.end_vm(vm)

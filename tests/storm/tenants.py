@@ -84,8 +84,7 @@ class Tenants:
             raise StartError(str(error), addresses) from error
         drivers = machine.host.drivers()
         partition = next((number for number, gpus in machine.partitions.items() if gpus == addresses), None)
-        excuse = machine.cut_reason if machine.cut_at >= began else None
-        machine.vms.append(vm := Vm(pod, hold, addresses, {a: drivers[a] for a in addresses}, partition, excuse))
+        machine.vms.append(vm := Vm(pod, hold, addresses, {a: drivers[a] for a in addresses}, partition, began))
         return vm
 
     def _arrive(self):

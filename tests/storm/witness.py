@@ -41,7 +41,7 @@ class Witness:
         self._world, self._server, self._scheduler = world, world.server, world.scheduler
         self._truth = {machine: Truth(machine) for machine in world.machines}
         self._since, self._pending = {}, {}
-        self._unreported = {}  # the machine of each VM whose lost NVLink no report has named yet
+        self._unreported = set()  # the VMs whose lost NVLink no report has named yet
         self._withdrawn, self.only_gpus_fail = set(), False
         self.longest, self.timed = collections.defaultdict(float), collections.Counter()
         world.on_change = self._look_in_passing
@@ -77,10 +77,12 @@ class Witness:
             if truth.drivers[address] != driver:
                 raise BrokenPromiseError("no VM disturbed", f"{address} has left {driver} under {vm.name}")
         if machine.partitions and not vm.cut and (cut or vm.partition not in truth.routed):
-            if vm.excuse is None:
+            exposures = [machine.exposed[gpu] for gpu in vm.addresses if gpu in machine.exposed]
+            if not (excuses := [why for at, why in exposures if at >= vm.asked_at]):
                 raise BrokenPromiseError("no VM disturbed", f"{vm.name} has no NVLink, and no fault explains it")
-            vm.cut, self._unreported[vm] = True, machine
-            self._world.note(f"{machine.name}: {vm.name} has lost NVLink ({vm.excuse})")
+            vm.cut = True
+            self._unreported.add(vm)
+            self._world.note(f"{machine.name}: {vm.name} has lost NVLink ({excuses[0]})")
 
     def _watch(self):
         while True:
@@ -158,9 +160,10 @@ class Witness:
                     self._allow("a sound GPU is on offer", _BAD_GPU, f"{machine.name} is Ready without {gpu}")
 
     def _check_lost_links(self, truth, report):
-        for vm in [vm for vm in truth.machine.vms if vm in self._unreported]:
+        """A VM whose GPUs have all left the bus has no links, and is named as their holder."""
+        for vm in [vm for vm in truth.machine.vms if vm in self._unreported and vm.drivers]:
             if any(re.match(rf"NvLinkLost: .*{vm.name}\b", warning) for warning in report.get("warnings", ())):
-                del self._unreported[vm]
+                self._unreported.remove(vm)
             elif truth.fabric_answers:
                 self._allow("lost NVLink is reported", _LOST_NVLINK, f"no warning names {vm.name}")
 

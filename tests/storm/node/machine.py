@@ -17,14 +17,14 @@ _OUTLAST_A_REBOOT = ("refused", "no partition")
 
 @dataclass(eq=False)
 class Vm:
-    """A tenant that has its devices open. `excuse` names a fault that may cost it NVLink through no act of ours."""
+    """A tenant that has its devices open."""
 
     pod: dict
     hold: Hold
     addresses: tuple
     drivers: dict  # of those that are still on the bus, as it opened them
     partition: int | None
-    excuse: str | None = None
+    asked_at: float
     cut: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Machine:
         self.broken = {}  # the kind of each GPU's fault
         self.troubled = collections.defaultdict(lambda: -math.inf)  # until when each GPU had one
         self.unbound = []  # the functions that our binder has taken from a driver, until they have one again
-        self.cut_at, self.cut_reason = -math.inf, None
+        self.exposed = {}  # when each GPU last was, and why
         self.skew, self.rival, self.faults_thrown = 0.0, None, 0
         self.connected, self.agent_crashes, self.fabric_hangs, self.disk_full = True, False, False, False
         self.boots, self._processes = 0, []
@@ -88,11 +88,9 @@ class Machine:
         for vm in self.vms:
             vm.drivers = {address: driver for address, driver in vm.drivers.items() if self.host.on_bus(address)}
 
-    def lose_links(self, why):
-        """Excuse the running VMs, and any that is starting."""
-        self.cut_at, self.cut_reason = self.scheduler.now, why
-        for vm in self.vms:
-            vm.excuse = why
+    def expose(self, *gpus, why="Fabric Manager drops the partitions of a bad GPU as it starts"):
+        """A VM that has one of these now, or is being given it, may lose NVLink through no act of ours."""
+        self.exposed |= dict.fromkeys(gpus, (self.scheduler.now, why))
 
     def forget(self):
         """The state folder has been damaged. Only it knew how wide a narrowed link had been."""
