@@ -110,6 +110,23 @@ class Reason(StrEnum):
         "By the [support table](support-table.md), the pool cannot work on the system or GPUs that the node has",
         "Change the key that is named, or move the node to another pool",
     )
+    DRIVER_ROOT_STALE = (
+        "DriverRootStale",
+        "waiting",
+        "The driver container restarted, and the DRA driver's pod still sees its old files, so no new claim can be prepared",
+        "Stop or move the VMs that are named; the pod is then replaced",
+    )
+    DRA_RESTARTING = (
+        "DraRestarting",
+        "progressing",
+        "The DRA driver's pod is replaced, since the driver container restarted",
+    )
+    OPERATOR_PLUGIN = (
+        "OperatorPlugin",
+        "warning",
+        "Beside the GPU Operator, the pool's settings for NVIDIA's device plugin have no effect, or cannot give containers a GPU",
+        "Configure or turn on the plugin in the `ClusterPolicy`",
+    )
     NOT_USABLE = (
         "NotUsable",
         "failed",
