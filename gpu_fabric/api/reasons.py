@@ -113,7 +113,7 @@ class Reason(StrEnum):
     DRIVER_ROOT_STALE = (
         "DriverRootStale",
         "waiting",
-        "The driver container restarted, and the DRA driver's pod still sees its old files, so no new claim can be prepared",
+        "The driver container restarted, and the DRA driver's pod still sees its old files, so new claims fail",
         "Stop or move the VMs that are named; the pod is then replaced",
     )
     DRA_RESTARTING = (
@@ -124,7 +124,7 @@ class Reason(StrEnum):
     OPERATOR_PLUGIN = (
         "OperatorPlugin",
         "warning",
-        "Beside the GPU Operator, the pool's settings for NVIDIA's device plugin have no effect, or cannot give containers a GPU",
+        "Beside the GPU Operator, the pool's settings for NVIDIA's plugin have no effect, or give containers no GPU",
         "Configure or turn on the plugin in the `ClusterPolicy`",
     )
     NOT_USABLE = (
