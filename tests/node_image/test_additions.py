@@ -5,7 +5,7 @@ import pytest
 from gpu_fabric.node_image import aws, render
 from gpu_fabric.spec import PoolSpec
 from tests.node_image.forms import written
-from tests.node_image.helpers import DRA, VFIO, parts, pool, refusal, warnings
+from tests.node_image.helpers import DRA, parts, pool, refusal, warnings
 
 CONTAINER = {"workload": "container"}
 FABRIC = CONTAINER | {"fabricManager": {}}
@@ -88,16 +88,6 @@ def test_the_key_or_a_module_of_your_own_ends_that_warning():
     with_key = pool("talos-1.13", {"modules": ["ib-umad"]}, **FABRIC)
     assert (talos_modules(declared), talos_modules(with_key)) == (nvidia, ["ib_umad", *nvidia])
     assert "ib_umad" not in preview(with_key) + warnings(declared, theirs)
-
-
-def test_the_driver_container_on_b200_is_told_of_ib_umad():
-    keys = B200 | {
-        "fabricManager": {"mode": "shared-nvswitch", "driver": {"version": "595.91.07", "os": "ubuntu24.04"}}
-    }
-    assert render(pool("ubuntu", **keys)).modules == VFIO
-    assert "first start after a boot can fail" in preview(pool("ubuntu", **keys))
-    image = render(pool("ubuntu", {"modules": ["ib_umad"]}, **keys))
-    assert (image.modules, "ib_umad" in str(image.warnings)) == ([*VFIO, "ib_umad"], False)
 
 
 @pytest.mark.parametrize(

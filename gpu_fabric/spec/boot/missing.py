@@ -68,9 +68,6 @@ def _switch_module(needs: Needs, present: set[Fact]) -> Iterator[Problem]:
     if image.os == "talos" and image.is_at_least(*needed.TALOS_IB_UMAD) and needed.has_nvlink5(pool) is not False:
         cause = f"lacks {SWITCH_MODULE}, which Fabric Manager needs on B200 and B300 and no pod may load on Talos"
         yield Problem(("modules",), f"{cause}; add it")
-    elif roles.driver_source(pool) == "container" and needed.has_nvlink5(pool):
-        cause = f"lacks {SWITCH_MODULE}, without which the driver container's first start after a boot can fail"
-        yield Problem(("modules",), f"{cause}; add it")
 
 
 def _isolation(needs: Needs, present: set[Fact]) -> Iterator[Problem]:
