@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from gpu_fabric.host import Host
 from gpu_fabric.lab import programs, pulumi_cli
 from gpu_fabric.lab.processes import wait_for
+from gpu_fabric.pci import scan
 
 pytestmark = pytest.mark.lab
 
@@ -65,6 +67,9 @@ def test_each_project_gets_its_own_path_and_stack(cache, tmp_path):
     (kubeconfig,) = kubeconfigs
     phase = ["kubectl", "get", "kubevirt", "--all-namespaces", "--output=jsonpath={..phase}"]
     assert subprocess.check_output(phase, env=os.environ | environment, text=True) == "Deployed"
+    assert [lab(cache, "fault", node, "off-bus", "-d", "3d:00.0").wait() for node in ("desk-2", "desk-1")] == [1, 0]
+    (tree,) = (folder / "n/desk-1" for folder in kubeconfig.parents if (folder / "n").is_dir())
+    assert [gpu.address for gpu in scan(Host(tree)).gpus] == ["0000:3f:00.0"]
     assert lab(cache, "down").wait() == 0
     assert not kubeconfig.exists()
 
