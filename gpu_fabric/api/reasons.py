@@ -130,7 +130,7 @@ class Reason(StrEnum):
     NOT_USABLE = (
         "NotUsable",
         "failed",
-        "A bound function cannot be opened through vfio",
+        "A bound function cannot be opened through vfio, or the kernel has failed to wake it",
         "Run `gpu-fabric doctor` on the node",
     )
     ASKING_KUBELET = (
@@ -638,7 +638,12 @@ class Reason(StrEnum):
         "The kernel found no address space for one of the card's BARs",
         "Enable Above 4G Decoding in the firmware, or boot with `pci=realloc`",
     )
-    KERNEL_MODESET = "KernelModeset", "failed", "`nvidia_drm` has it with `modeset=1`", "`modprobe -r nvidia_drm`"
+    KERNEL_MODESET = (
+        "KernelModeset",
+        "failed",
+        "`nvidia_drm` has it with `modeset=1`, in a driver before 580.105.08",
+        "`modprobe -r nvidia_drm`, or a newer driver",
+    )
     DRIVER_MISSING = (
         "DriverMissing",
         "failed",
