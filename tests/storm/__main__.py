@@ -38,6 +38,7 @@ def main(faults, seed, only, steps):
     for promise, count in sorted(total.timed.items()):
         click.echo(f"{promise}: pending {count} times, for {total.longest[promise]:.0f} s at most")
     click.echo(f"{total.vms['started']} VMs started, and {total.vms['failed']} did not")
+    click.echo(f"{total.vms['unknowable']} lost NVLink unseen, as Fabric Manager restarted before it could be asked")
     took = f"{total.seconds / 3600:.1f} virtual hours and {time.process_time() - began:.0f} s of CPU"
     click.echo(f"{total.faults.total()} faults passed in {took}. Failed seeds: {failed or 'none'}")
     sys.exit(bool(failed))

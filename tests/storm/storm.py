@@ -132,7 +132,7 @@ class Storm:
     def _shortfall(self):
         server = self.world.server
         if not self.world.stack.done:
-            yield "`pulumi up` has not passed"
+            yield f"`pulumi up` waits for {self.world.stack.awaited}"
         for pool in server.all(kinds.GPU_POOL):
             status = pool.get("status", {})
             if (status.get("phase"), status.get("observedGeneration")) != ("Ready", pool["metadata"]["generation"]):
@@ -150,7 +150,7 @@ class Storm:
 
     def _leftover(self):
         if not self.world.stack.done:
-            yield "`pulumi destroy` has not passed"
+            yield f"`pulumi destroy` waits for {self.world.stack.awaited}"
         for machine in self.world.machines:
             truth, host = Truth(machine), machine.host
             for address, driver in machine.first_drivers.items():
@@ -191,5 +191,7 @@ def run_storm(seed, only=(), shown_steps=_SHOWN_STEPS):
         storm.calm()
         storm.destroy()
         world, witness = storm.world, storm.witness
-        vms = sum((tenants.counts for tenants in world.tenants.values()), collections.Counter())
+        vms = sum(
+            (tenants.counts for tenants in world.tenants.values()), collections.Counter(unknowable=witness.unknowable)
+        )
         return Result(storm.thrown, vms, witness.timed, collections.Counter(witness.longest), world.scheduler.now)

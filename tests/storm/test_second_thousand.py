@@ -8,4 +8,4 @@ from tests.storm.command import check_storms
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_every_promise_holds():
-    check_storms(seed=50, faults=1000)
+    check_storms(seed=10, faults=1000)

@@ -43,6 +43,7 @@ class Witness:
         self._since, self._pending = {}, {}
         self._unreported = set()  # the VMs whose lost NVLink no report has named yet
         self._withdrawn, self.only_gpus_fail = set(), False
+        self.unknowable = 0  # cuts that no client of Fabric Manager could have seen
         self.longest, self.timed = collections.defaultdict(float), collections.Counter()
         world.on_change = self._look_in_passing
         world.scheduler.spawn(self._watch)
@@ -51,6 +52,7 @@ class Witness:
         """The promises that hold at every moment."""
         before = self._truth[machine]
         truth = self._truth[machine] = Truth(machine, before)
+        machine.unbound = [address for address in machine.unbound if truth.drivers[address] is None]
         if self._world.errors:
             raise BrokenPromiseError("no internal error", self._world.errors[0])
         if len(publishers := truth.publishers()) > 1:
@@ -164,13 +166,16 @@ class Witness:
         for vm in [vm for vm in truth.machine.vms if vm in self._unreported and vm.drivers]:
             if any(re.match(rf"NvLinkLost: .*{vm.name}\b", warning) for warning in report.get("warnings", ())):
                 self._unreported.remove(vm)
+            elif vm.partition not in truth.routed and vm.partition in truth.machine.listed_as_active():
+                # It restarted before anyone had asked, and took our word for what was active. Nothing shows the cut.
+                self._unreported.remove(vm)
+                self.unknowable += 1
             elif truth.fabric_answers:
                 self._allow("lost NVLink is reported", _LOST_NVLINK, f"no warning names {vm.name}")
 
     def _check_drivers(self, truth):
         """A move leaves a function without a driver for a moment, and a killed agent until its successor runs."""
         machine = truth.machine
-        machine.unbound = [address for address in machine.unbound if truth.drivers[address] is None]
         for address in machine.unbound:
             has_one_to_go_to = machine.first_drivers[address] or machine.host.is_loaded("nvidia")
             if has_one_to_go_to and machine.host.answers(address) and not machine.disk_full:

@@ -37,6 +37,7 @@ MODULES: dict[str, dict[str, _Matcher]] = {
     "i2c_nvidia_gpu": {"nvidia-gpu": _of("10de", "0c80")},
     "nvidia": {"nvidia": _of("10de", "03"), "nvidia-nvswitch": _of("10de", "0680")},
     "nouveau": {"nouveau": _of("10de", "03")},
+    "nova_core": {"NovaCore": _of("10de", "03")},
     "pci_stub": {"pci-stub": _only_by_override},
     "vfio_pci": {"vfio-pci": _only_by_override},
     "nvgrace_gpu_vfio_pci": {"nvgrace_gpu_vfio_pci": _only_by_override},
@@ -229,11 +230,15 @@ class Kernel:
         address = device.address
         self.set_answering(device, False)
         self.state.leaving.append(address)
-        if holder_lets_go:
+        letting_go = [pid for pid, held in self.state.holds.items() if holder_lets_go and address in held]
+        if letting_go:
             self._drop_holds(address)
         if driver := self.driver(address):
             with contextlib.suppress(WouldBlockError):
                 self._detach(device, driver)
+        for descriptor in [each for pid in letting_go for each in (self.root / f"proc/{pid}/fd").iterdir()]:
+            if not descriptor.exists():  # or it would lead to the node that a rescan makes
+                descriptor.unlink()
         self.holds_changed([address])
 
     def rescan(self, device: Device) -> None:
@@ -268,6 +273,14 @@ class Kernel:
 
     def _is_held(self, address: str) -> bool:
         return any(address in addresses for addresses in self.state.holds.values())
+
+    def _is_kept_by_drm(self, address: str, driver: str) -> bool:
+        """With modeset on, nvidia_drm is a user of each GPU. Only newer drivers ask it to let go."""
+        modeset = self.root / "sys/module/nvidia_drm/parameters/modeset"
+        if driver != "nvidia" or not modeset.exists() or not (self.root / DEVICES / address / "drm").exists():
+            return False
+        version = tuple(map(int, (self.root / "sys/module/nvidia/version").read_text().split(".")))
+        return modeset.read_text().strip() == "Y" and (version < (580, 94, 6) or (580, 95) <= version < (580, 105, 8))
 
     def _minor(self, device: Device) -> int:
         return [other for other in self.machine.devices if _same_sort(other, device)].index(device)
@@ -365,7 +378,7 @@ class Kernel:
             for cdev in (folder / "vfio-dev").iterdir():
                 remove(self.root / "dev/vfio/devices" / cdev.name)
             remove(folder / "vfio-dev")
-        if self._is_held(address) and driver in (*_VFIO, "nvidia"):
+        if (self._is_held(address) and driver in (*_VFIO, "nvidia")) or self._is_kept_by_drm(address, driver):
             self.state.unbinding[address] = driver
             raise WouldBlockError(address)
         # Other drivers let go at once, and leave their users with a dead descriptor.

@@ -36,7 +36,7 @@ class Stack:
     def __init__(self, scheduler, server, declaration):
         self._scheduler, self._server = scheduler, server
         self.declaration, self.destroying, self.withheld = declaration, False, set()
-        self.done, self._known = False, {}
+        self.done, self.awaited, self._known = False, [], {}
         scheduler.spawn(self._run)
 
     def again(self):
@@ -45,12 +45,18 @@ class Stack:
     def _run(self):
         while True:
             if self._server.up and not self.done:
-                self.done = True
-                declared = {} if self.destroying else _rendered(json.dumps(self.declaration))
+                declared = {} if self.destroying or self._half_destroyed() else _rendered(json.dumps(self.declaration))
                 self._known |= {key: stage(obj) for key, obj in declared.items()}
-                applied = [self._apply(key, obj) for key, obj in declared.items()]
-                self.done &= self._delete(self._known.keys() - declared.keys()) and all(applied)
+                refused = [key for key, obj in declared.items() if not self._apply(key, obj)]
+                left = self._delete(self._known.keys() - declared.keys())
+                self.awaited = [f"{kind.name} {name}" for kind, name, _ in (*refused, *left)]
+                self.done = not self.awaited and bool(declared or self.destroying)
             self._scheduler.sleep(2)
+
+    def _half_destroyed(self):
+        """A deletion cannot be taken back, so the manual says to let it finish first."""
+        installation = self._server.find(kinds.CONFIG_MAP, names.INSTALLATION, names.DEFAULT_NAMESPACE)
+        return installation is not None and "deletionTimestamp" in installation["metadata"]
 
     def _apply(self, key, obj):
         live = self._server.find(*key)
@@ -66,15 +72,15 @@ class Stack:
         return True
 
     def _delete(self, keys):
-        """Each stage waits for the one above it."""
+        """Each stage waits for the one above it. Returns what it waits for."""
         for number in sorted(set(self._known.values()), reverse=True):
             batch = sorted(key for key in keys if self._known[key] == number)
             for key in batch:
                 with contextlib.suppress(ApiError):
                     self._server.delete(*key)
-            if any(self._server.find(*key) for key in batch):
-                return False
-        return True
+            if left := [key for key in batch if self._server.find(*key)]:
+                return left
+        return []
 
 
 class ControllerDeployment:

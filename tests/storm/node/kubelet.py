@@ -114,8 +114,13 @@ class Kubelet:
             new = {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {}, "status": status}
             node = self._server.create(new)
         old = node["status"]
+        machine.checkpoint |= dict.fromkeys(self.devices.capacity(), 0)
         status = {
-            part: {name: str(count) for name, count in counts.items() if old[part].get(name, "0") != str(count)}
+            part: {
+                name: str(count)
+                for name, count in (machine.checkpoint | counts).items()
+                if old[part].get(name, "0") != str(count)
+            }
             for part, counts in (("capacity", self.devices.capacity()), ("allocatable", self.devices.allocatable()))
         }
         if old["conditions"][0]["status"] != str(self.healthy):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gpu_fabric.fabric import files
 from gpu_fabric.host import LAB_FOLDER
 from gpu_fabric.lab.hardware import Hold
+from gpu_fabric.lab.hardware.nvidia.state import locked
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from tests.storm.node.host import StormHost
 from tests.storm.node.kubelet import Kubelet
@@ -46,6 +47,7 @@ class Machine:
         self.first_drivers = host.drivers()
         self.state_dir = host.path("var/lib/gpu-fabric")
         self.vms = []
+        self.checkpoint = {}  # the resources that its kubelet has known, each with a count of 0
         self.broken = {}  # the kind of each GPU's fault
         self.troubled = collections.defaultdict(lambda: -math.inf)  # until when each GPU had one
         self.unbound = []  # the functions that our binder has taken from a driver, until they have one again
@@ -69,6 +71,11 @@ class Machine:
     def stamp(self):
         """A value that changes whenever the simulated kernel or NVIDIA's software does."""
         return list(map(files.stamp, self._truth_files))
+
+    def listed_as_active(self):
+        """The partitions that Fabric Manager believes to be routed."""
+        with locked(self.host) as state:
+            return state.active
 
     def new_process(self, name):
         process = Process(f"{self.name}/{name}", lambda: self.skew)

@@ -1,0 +1,33 @@
+"""What storms have found, each as its shortest story."""
+
+import pytest
+
+from gpu_fabric import pci
+from gpu_fabric.lab.hardware import SimulatedHost
+from tests.storm.node.containers import RivalPlugin
+from tests.storm.storm import started_storm
+
+
+def test_the_holder_of_a_removed_card_does_not_hold_its_successor(tmp_path):
+    host = SimulatedHost.create(tmp_path, "workstation")
+    gone, kept = (gpu.address for gpu in host.layout.gpus)
+    host.hold([gone, kept], command="nvidia-persistenced")
+    host.remove_from_bus(gone)
+    host.mend(gone)
+    assert [holder.address for holder in pci.holders(host, pci.scan(host), [gone, kept])] == [kept]
+
+
+@pytest.mark.slow
+def test_a_lost_partition_is_reported_and_mended_while_a_rival_pauses_the_agent():
+    with started_storm(0) as storm:
+        world, board = storm.world, storm.world.board
+        vm = world.tenants[board].start(2)
+        RivalPlugin(board, {"metadata": {"name": "rival"}})
+        world.scheduler.sleep(5)
+        board.expose(*vm.addresses, why="another client")
+        board.nvidia.deactivate_partition(vm.partition)
+        world.scheduler.sleep(30)
+        (report,) = (each for each in world.reports() if each.startswith("board"))
+        assert "ForeignPublisher" in report
+        assert f"NvLinkLost: {vm.name}" in report
+        assert board.nvidia.active() == [vm.partition]
