@@ -88,6 +88,9 @@ class DevicePluginArgs(TypedDict, total=False):
     """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
     runtime_class_name: Input[str | None]
     """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
+    pass_device_specs: bool | None
+    """Container pools: tell the kubelet each container's device nodes, so that a reload of systemd or the static
+    CPU policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
 
 
 class NodeImageArgs(TypedDict, total=False):
@@ -142,19 +145,35 @@ class DriverArgs(TypedDict, total=False):
     """The whole image reference, for a mirror. The default is nvcr.io/nvidia/driver:<version>-<os>."""
     kernel_module_type: Input[Literal["auto", "open", "proprietary"] | None]
     """Which kernel modules the image builds. The default is `auto`."""
+    proxy: Input[str | None]
+    """The HTTP proxy through which the driver's pod downloads the kernel's packages. For one with a password, use
+    `secretEnv`."""
+    no_proxy: Input[Sequence[Input[str]] | None]
+    """The hosts and domains that the driver's pod reaches without its proxy."""
+    secret_env: Input[str | None]
+    """A Secret in gpu-fabric's namespace whose keys become variables of the driver's pod, such as `http_proxy` and
+    `https_proxy` with a password."""
+    repo_config_map: Input[str | None]
+    """A ConfigMap in gpu-fabric's namespace with the apt or dnf repository files of a package mirror. A file
+    replaces the image's own of the same name."""
+    cert_config_map: Input[str | None]
+    """A ConfigMap in gpu-fabric's namespace with further CA certificates in PEM, for the proxy or the mirror."""
+    host_subscription: Input[bool | None]
+    """Whether the driver's pod uses the node's Red Hat subscription, if it has one. The default is true for
+    NVIDIA's RHEL images on nvcr.io, unless `repoConfigMap` is set."""
 
 
 class FailureModesArgs(TypedDict, total=False):
-    """What Fabric Manager does about a fault: drop the partitions that it touches, or turn off the switch and its
-    peer and carry on with less bandwidth. An unset one is left as the driver ships it, which is `drop-
-    partitions`."""
+    """What Fabric Manager does about a fault that it finds as it starts; a later one triggers nothing. With `drop-
+    partitions`, which the driver ships with, it gives up what the fault touches. With `disable-switch` it turns off
+    the switch and its peer, and carries on with less bandwidth. That has an effect only on HGX A100."""
 
     access_link: Input[Literal["drop-partitions", "disable-switch"] | None]
-    """A link between a GPU and a switch is lost."""
+    """A link between a GPU and a switch is down."""
     trunk_link: Input[Literal["drop-partitions", "disable-switch"] | None]
-    """A link between two switches is lost."""
+    """A link between two baseboards is down. In mode `vgpu`, NVIDIA does not support `disable-switch`."""
     nvswitch: Input[Literal["drop-partitions", "disable-switch"] | None]
-    """A switch is lost."""
+    """A switch has failed. In mode `vgpu`, NVIDIA does not support `disable-switch`."""
 
 
 class FabricManagerArgs(TypedDict, total=False):
@@ -166,7 +185,7 @@ class FabricManagerArgs(TypedDict, total=False):
     driver: DriverArgs
     """Where NVIDIA's driver and FM come from. The default is the node image."""
     failure_modes: Input[FailureModesArgs]
-    """What FM does about a lost link or switch."""
+    """What FM does about a link or switch that is faulty when it starts. `disable-switch` acts only on HGX A100."""
     log_level: Input[Literal["none", "critical", "error", "warning", "info"] | None]
     """How much FM logs. Unset, it is left as the driver ships it."""
     extra_config: Input[Mapping[str, Input[str]]]
@@ -295,7 +314,7 @@ class FabricManagerPolicyArgs(TypedDict, total=False):
     driver: DriverArgs
     """Where NVIDIA's driver and FM come from. The default is the node image."""
     failure_modes: Input[FailureModesArgs]
-    """What FM does about a lost link or switch."""
+    """What FM does about a link or switch that is faulty when it starts. `disable-switch` acts only on HGX A100."""
     log_level: Input[Literal["none", "critical", "error", "warning", "info"] | None]
     """How much FM logs. Unset, it is left as the driver ships it."""
     extra_config: Input[Mapping[str, Input[str]]]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpu_fabric import hardware
 from gpu_fabric.api.reasons import Reason
-from gpu_fabric.fabric import config, paths
+from gpu_fabric.fabric import config, driver_users, paths
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
@@ -25,6 +25,9 @@ _MONITORS = (
     "nvidia-smi",
     "nvidia-vgpu-mgr",
 )
+# The kernel's own drivers for NVIDIA's GPUs, with their modules. nova's was renamed.
+_MODULE_BY_RIVAL = {"nouveau": "nouveau", "NovaCore": "nova_core", "nova-core": "nova_core"}
+_H100_SWITCH_ID = "10de:22a3"
 _WHERE_TO_LOOK = {
     "host": "Install NVIDIA's driver in the node image, or name a driver image in fabricManager.driver",
     "container": "Read the log of this node's gpu-fabric-driver pod",
@@ -35,6 +38,11 @@ _WHERE_TO_LOOK = {
 def has_nvlink5(inventory: Inventory) -> bool:
     """Whether the switches sit behind ConnectX management functions."""
     return any(switch.id.startswith("15b3:") for switch in inventory.nvswitches)
+
+
+def gpus_register(inventory: Inventory) -> bool:
+    """Whether the GPUs train their own links and then register with Fabric Manager, as they do from H100 on."""
+    return has_nvlink5(inventory) or any(switch.id == _H100_SWITCH_ID for switch in inventory.nvswitches)
 
 
 def running_mode(daemon: Daemon) -> FabricMode | None:
@@ -79,8 +87,7 @@ def check_driver(driver: Driver, inventory: Inventory, settings: FabricManagerSe
     if not waiting and loaded and wanted and loaded != wanted:
         waiting = f"version {loaded} is loaded, not {wanted}"
     if waiting:
-        nouveau = any(gpu.driver == "nouveau" for gpu in inventory.gpus)
-        fix = "Boot with modprobe.blacklist=nouveau" if nouveau else _WHERE_TO_LOOK[settings.driver_source]
+        fix = _how_to_get_driver(driver.host, inventory, settings.driver_source)
         raise FabricError(f"NVIDIA's driver is not ready: {waiting}. {fix}.", Reason.WAITING_FOR_DRIVER, transient=True)
     installed = driver.fabric_manager_version() if inventory.nvswitches else None
     if loaded and installed and installed != loaded:
@@ -89,6 +96,15 @@ def check_driver(driver: Driver, inventory: Inventory, settings: FabricManagerSe
             f"install Fabric Manager {loaded}, or reboot if the driver was upgraded."
         )
         raise FabricError(message, Reason.VERSION_MISMATCH)
+
+
+def _how_to_get_driver(host: Host, inventory: Inventory, source: str) -> str:
+    for gpu in inventory.gpus:
+        if module := _MODULE_BY_RIVAL.get(gpu.driver or ""):
+            return f"{gpu.driver} has {gpu.address}: boot with modprobe.blacklist={module} (nodeImage.kernelArguments)"
+    if source == "container" and (users := driver_users.describe(host)):
+        return f"{_WHERE_TO_LOOK[source]}, to see whether it is replacing the driver. {users}"
+    return _WHERE_TO_LOOK[source]
 
 
 def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daemon:

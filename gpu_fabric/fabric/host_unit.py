@@ -19,7 +19,8 @@ _DROP_IN = f"""\
 ExecStartPre=/bin/sh {_SCRIPT}
 RuntimeDirectoryPreserve=yes
 """
-_HOOK = {_SCRIPT: scripts.BEFORE_UNIT_START, f"{_DROP_INS}/gpu-fabric.conf": _DROP_IN}
+_DROP_IN_PATH = f"{_DROP_INS}/gpu-fabric.conf"
+_HOOK = {_SCRIPT: scripts.BEFORE_UNIT_START, _DROP_IN_PATH: _DROP_IN}
 _START_TIMEOUT = 900  # longer than the unit's own
 
 
@@ -62,25 +63,34 @@ class HostUnit:
         for path, text in outdated.items():
             files.write(self._driver.path(path), text)
         if outdated:
-            self._systemctl("daemon-reload")
+            self._reload_if_needed()
 
     def remove_hook(self) -> None:
         for path in reversed(_HOOK):
             files.remove(self._driver.path(path))
         with contextlib.suppress(OSError):
             self._driver.path(_DROP_INS).rmdir()
-        self._systemctl("daemon-reload")
+        self._reload_if_needed()
 
     def is_active(self) -> bool:
         return self._driver.run("systemctl", "is-active", "--quiet", UNIT).returncode == 0
 
     def start(self) -> None:
-        self._systemctl("daemon-reload")  # in case an agent died between writing the hook and reloading
+        self._reload_if_needed()  # in case an agent died between writing the hook and reloading
         self._driver.run("systemctl", "reset-failed", UNIT)
         self._systemctl("start", UNIT)
 
     def stop(self) -> None:
         self._systemctl("stop", UNIT)
+
+    def _reload_if_needed(self) -> None:
+        """Reload for our drop-in alone: a reload takes the GPUs from containers that NVIDIA's legacy hook set up."""
+        shown = self._driver.run("systemctl", "show", "--property=DropInPaths,NeedDaemonReload", UNIT).stdout.split()
+        # An older systemd looks for new drop-ins in its cache, so NeedDaemonReload can miss one.
+        loaded = any(word.endswith(_DROP_IN_PATH) for word in shown)
+        written = self._driver.path(_DROP_IN_PATH).exists()
+        if loaded != written or (written and "NeedDaemonReload=yes" in shown):
+            self._systemctl("daemon-reload")
 
     def _systemctl(self, *arguments: str) -> None:
         done = self._driver.run("systemctl", *arguments, timeout=_START_TIMEOUT)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gpu_fabric.api.reasons import Reason
-from gpu_fabric.fabric import checks, files, paths
+from gpu_fabric.fabric import checks, driver_users, files, paths
 from gpu_fabric.fabric.board import Board
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.fabric.module_map import board_gpus
 from gpu_fabric.fabric.module_reader import NONE_SPARED, ModuleReader, Spared
+from gpu_fabric.fabric.restarts import Restarts
 from gpu_fabric.fabric.setup import Setup
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Fault
@@ -58,6 +59,7 @@ class NodeFabric:
 
     def __init__(self, host: Host, state_dir: Path, binder: Binder, owner: PartitionOwner) -> None:
         self._host, self._binder, self._owner = host, binder, owner
+        self._restarts = Restarts(host, state_dir)
         self._setup = Setup(host, state_dir, self._require_idle)
         self._module_reader = ModuleReader(host, state_dir, binder, self._users)
         self._reading: _Reading | None = None
@@ -76,7 +78,7 @@ class NodeFabric:
         if whole_board is None:
             whole_board = selection_of(group, inventory).nvswitches
         if self._setup.differs_from(settings, whole_board=whole_board):
-            self.release()
+            self._undo()
         if settings is None:
             if whole_board and not all(switch.on_vfio for switch in inventory.nvswitches):
                 self._setup.stop_for_passthrough()
@@ -97,7 +99,9 @@ class NodeFabric:
                 self._module_reader.record(reading.driver, inventory, spared)  # the binder is not ours: no GPU is lent
             self._free_leaked(group, reading.board, inventory)
             self._faults = self._outside_fabric(reading, inventory, map_is_whole=group.binder == "agent")
-        return (*self._setup.warnings.values(), *self._interruptions(reading.board, inventory))
+        daemon = reading.driver.daemon() if not partitioned and checks.gpus_register(inventory) else None
+        restarted = self._restarts.warnings(daemon, settings.driver_source) if daemon else ()
+        return (*self._setup.warnings.values(), *restarted, *self._interruptions(reading.board, inventory))
 
     def validate(self, settings: FabricManagerSettings) -> None:
         """Check that the driver and Fabric Manager still run as declared."""
@@ -106,13 +110,13 @@ class NodeFabric:
         self._read_back(settings, reading, inventory)
 
     def release(self) -> tuple[str, ...]:
-        """Free the partitions, and leave the host's Fabric Manager as it was found. Returns warnings."""
-        if source := self._setup.partitioned_source():
-            self._require_idle()
-            self._owner.free_all(self._open(source).board)
-            files.remove(self._host.path(paths.ACTIVE_RECORD))
-        self._setup.undo()
-        self._reading, self._module_reader.modules, self._listed_at, self._faults = None, {}, None, {}
+        """Free the partitions, and leave the host's Fabric Manager as it was found. Returns warnings.
+
+        Our driver pod is stopped next, so this also waits until that pod can unload its modules.
+        """
+        if self._setup.source() == "container":
+            driver_users.require_none(self._host)
+        self._undo()
         return tuple(self._setup.warnings.values())
 
     def faults(self) -> dict[str, Fault]:
@@ -153,6 +157,15 @@ class NodeFabric:
                 for p in partitions
             ),
         )
+
+    def _undo(self) -> None:
+        if source := self._setup.partitioned_source():
+            self._require_idle()
+            self._owner.free_all(self._open(source).board)
+            files.remove(self._host.path(paths.ACTIVE_RECORD))
+        self._setup.undo()
+        self._restarts.forget()
+        self._reading, self._module_reader.modules, self._listed_at, self._faults = None, {}, None, {}
 
     def _open(self, source: str) -> _Reading:
         reading = self._reading

@@ -4,7 +4,15 @@ from gpu_fabric.spec import names
 
 CONTAINER_DRIVER_ROOT = names.CONTAINER_DRIVER_ROOT
 DAEMONS_STATUS = "/run/nvidia/validations/.driver-daemons-status"
+CONTAINER_READY = "/run/nvidia/validations/.driver-ctr-ready"  # the GPU Operator's validator waits for it
 DRIVER_DIGEST = "/run/nvidia/nvidia-driver.state"  # the DRIVER_CONFIG_DIGEST of the modules that are loaded
+ENTRY_POINT_PID = "/run/nvidia/nvidia-driver.pid"
+
+# In the driver's pod alone.
+POD_HOST_DEV = "/gpu-fabric/host-dev"
+POD_HOST_ETC = "/gpu-fabric/host-etc"
+POD_REPOSITORIES = "/gpu-fabric/repositories"
+POD_CERTIFICATES = "/gpu-fabric/certificates"
 
 # Below the driver's root.
 CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"

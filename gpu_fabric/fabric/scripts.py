@@ -33,11 +33,22 @@ set_restart_mode() {
 }
 """
 
+_FINDS_NVLINK5 = 'grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd'
+
 # Backticks throughout: Kubernetes reads a dollar and a parenthesis in a command as one of its own variables.
 _OBSERVATIONS = f"""\
 daemons_ready() {{ grep -qsx Ready "$root{paths.DAEMONS_STATUS}"; }}
-has_nvlink5() {{ grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }}
-has_switches() {{ has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }}
+# VPD comes from each adapter's firmware, so it is read once, when the daemons are up.
+board="$root/tmp/gpu-fabric-board"
+has_nvlink5() {{
+  if [ ! -e "$board/read" ]; then
+    mkdir -p "$board"
+    {_FINDS_NVLINK5} && touch "$board/nvlink5"
+    touch "$board/read"
+  fi
+  [ -e "$board/nvlink5" ]
+}}
+has_switches() {{ [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ] || has_nvlink5; }}
 fabric_manager_runs() {{
   pid=`cat "$root{paths.PID_FILE}" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
 }}
@@ -90,10 +101,64 @@ if ! is_loaded || ! grep -qsxF "$DRIVER_CONFIG_DIGEST" "$root{paths.DRIVER_DIGES
 fi
 """
 
+# The GPU Operator mounts each of these files in place. That takes knowing the image's system, the runtime and the
+# ConfigMaps' keys, and a mount that the host lacks keeps a pod from starting. Here the pod decides, by what it finds.
+_PACKAGE_SOURCES = f"""\
+require_files() {{
+  [ -n "`ls "$image$1"`" ] && return
+  echo "gpu-fabric: the ConfigMap in fabricManager.driver.$2 is missing or empty. Create it in this namespace." >&2
+  is_loaded || exit 1
+}}
+copy_text() {{ LC_ALL=C sed '1s/^\\xEF\\xBB\\xBF//; s/\\r$//' "$1" > "$2"; }}
+if [ -d "$image{paths.POD_REPOSITORIES}" ]; then
+  require_files {paths.POD_REPOSITORIES} repoConfigMap
+  for folder in "$image/etc/apt/sources.list.d" "$image/etc/yum.repos.d" "$image/etc/zypp/repos.d"; do
+    for file in "$image{paths.POD_REPOSITORIES}"/*; do
+      [ -d "$folder" ] && [ -f "$file" ] || continue
+      case "$file" in
+        *.list | *.sources | *.repo) copy_text "$file" "$folder/${{file##*/}}" ;;
+        *) cp -L "$file" "$folder" ;;
+      esac
+    done
+  done
+fi
+if [ -d "$image{paths.POD_CERTIFICATES}" ]; then
+  require_files {paths.POD_CERTIFICATES} certConfigMap
+  trust() {{
+    [ -d "$image$1" ] || return
+    for file in "$image{paths.POD_CERTIFICATES}"/*; do
+      [ -f "$file" ] && copy_text "$file" "$image$1/gpu-fabric-${{file##*/}}.crt"
+    done
+    "$2"
+  }}
+  trust /usr/local/share/ca-certificates update-ca-certificates
+  trust /etc/pki/ca-trust/source/anchors update-ca-trust
+  trust /etc/pki/trust/anchors update-ca-certificates
+fi
+# CRI-O has put the subscription there already.
+host_etc="$image{paths.POD_HOST_ETC}" secrets="$image/run/secrets"
+if [ ! -e "$secrets/rhsm" ] && ls "$host_etc"/pki/entitlement/*.pem > /dev/null 2>&1; then
+  mkdir -p "$secrets"
+  ln -sfn "$host_etc/pki/entitlement" "$secrets/etc-pki-entitlement"
+  ln -sfn "$host_etc/yum.repos.d/redhat.repo" "$secrets/redhat.repo"
+  ln -sfn "$host_etc/rhsm" "$secrets/rhsm"
+fi
+"""
+
+# A container's /dev is a copy, made as it is created. NVIDIA's entry point waits for ib_umad only after that.
+CONTAINER_INIT = f"""\
+root="${{GPU_FABRIC_ROOT:-}}"
+dev="${{root:+$root/dev}}"
+{_FINDS_NVLINK5} || exit 0
+echo "gpu-fabric: waiting for /dev/infiniband/umad*, which appear once the agent has loaded ib_umad"
+until ls "${{dev:-{paths.POD_HOST_DEV}}}"/infiniband/umad* > /dev/null 2>&1; do sleep 1; done
+"""
+
 # NVIDIA's entry point starts Fabric Manager once. Restarting the container instead would unload the switches' driver.
 CONTAINER_START = f"""\
 {_PRELUDE}{_SET_RESTART_MODE}{_OBSERVATIONS}{_WRAPPERS}\
-config="${{root:+$root{paths.CONTAINER_DRIVER_ROOT}}}{paths.CONFIG}"
+image="${{root:+$root{paths.CONTAINER_DRIVER_ROOT}}}"
+config="$image{paths.CONFIG}"
 start_fabric_manager() {{
   set_restart_mode "$config"
   if has_nvlink5; then
@@ -105,11 +170,12 @@ start_fabric_manager() {{
     nv-fabricmanager -c "$config"
   fi
 }}
-rm -f "$root{paths.DAEMONS_STATUS}"
-{_BEFORE_LOADING}\
+rm -f "$root{paths.DAEMONS_STATUS}" "$root{paths.CONTAINER_READY}"
+rm -rf "$board"
+{_BEFORE_LOADING}{_PACKAGE_SOURCES}\
 main=`exec sh -c 'echo $PPID'`
 while sleep 2 && kill -0 "$main" 2>/dev/null; do
-  if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
+  if ! fabric_manager_runs && daemons_ready && has_switches; then start_fabric_manager; fi
 done &
 NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode`
 export NVFM_CONFIG_FABRIC_MODE_RESTART
@@ -131,7 +197,13 @@ fi
 if has_switches || [ "${{NVFM_CONFIG_FABRIC_MODE:-0}}" = 1 ]; then
   fabric_manager_runs || fail "Fabric Manager is not running"
 fi
+ready="$root{paths.CONTAINER_READY}"
+[ -e "$ready" ] || {{ mkdir -p "${{ready%/*}}" && touch "$ready"; }} || true
 """
 
 # Tells the loop in CONTAINER_START that Fabric Manager is about to be stopped on purpose.
-CONTAINER_STOP = f'echo NotReady > "${{GPU_FABRIC_ROOT:-}}{paths.DAEMONS_STATUS}" || true'
+CONTAINER_STOP = f"""\
+root="${{GPU_FABRIC_ROOT:-}}"
+echo NotReady > "$root{paths.DAEMONS_STATUS}"
+rm -f "$root{paths.CONTAINER_READY}"
+"""

@@ -12,6 +12,7 @@ from gpu_fabric.fabric import config, files, paths
 from gpu_fabric.fabric.driver import Driver
 from gpu_fabric.fabric.errors import FabricError, StartError
 from gpu_fabric.fabric.host_unit import HostUnit
+from gpu_fabric.fabric.restarts import Restarts
 from gpu_fabric.host import Host
 from gpu_fabric.spec.fabric import FabricManagerSettings
 
@@ -44,6 +45,7 @@ class Setup:
     def __init__(self, host: Host, state_dir: Path, require_idle: Callable[[], None]) -> None:
         self._path, self._require_idle = state_dir / "fabric-manager.json", require_idle
         self._unit, self._driver = HostUnit(host), Driver(host, "/")
+        self._restarts = Restarts(host, state_dir)
         self._copy = self._driver.path(paths.SETUP_COPY)
         self.warnings: dict[str, str] = {}
 
@@ -53,6 +55,11 @@ class Setup:
         if changes is None:
             return False
         return changes.applied != settings.applied if settings else not (whole_board and changes.applied is None)
+
+    def source(self) -> str | None:
+        """The source of the driver that was set up."""
+        changes = self._load()
+        return changes.applied["source"] if changes and changes.applied else None
 
     def partitioned_source(self) -> str | None:
         """The source of the driver, if it was set up in a mode with partitions."""
@@ -101,6 +108,8 @@ class Setup:
         if daemon is None:
             if changes.outdated:
                 self._reset_gpus()  # NVIDIA's order for a change: stop, reset, start
+            elif self._restarts.has_run():
+                self._try_reset()  # likewise; if it cannot be done, `Restarts` warns
             if changes.outdated is not None:
                 changes = self._save(replace(changes, outdated=None))
             self._start()
@@ -166,14 +175,20 @@ class Setup:
             self._save(replace(changes, reset_after=daemon.instance))
 
     def _reset_gpus(self) -> None:
+        if failure := self._try_reset():
+            self.warnings["reset"] = f"The GPUs were not reset, so reboot the node if NVLink fails. {failure}."
+
+    def _try_reset(self) -> str | None:
+        """Reset the GPUs if they are idle. Returns why not, on failure."""
         try:
             self._require_idle()
             failure = self._driver.reset_gpus()
         except FabricError as error:
             failure = str(error).rstrip(".")
-        self.warnings.pop("reset", None)
-        if failure:
-            self.warnings["reset"] = f"The GPUs were not reset, so reboot the node if NVLink fails. {failure}."
+        if not failure:
+            self.warnings.pop("reset", None)
+            self._restarts.forget()
+        return failure
 
     def _load(self) -> _Changes | None:
         return files.load(_FORMAT, self._path) or files.load(_FORMAT, self._copy)

@@ -89,13 +89,20 @@ def leaving_host(host: Host, function: Function, *, allow_boot_display: bool) ->
         function.driver == "nvidia"
         and host.names(f"{DEVICES}/{address}/drm")
         and host.read("sys/module/nvidia_drm/parameters/modeset") in ("Y", "1")
+        and not _unplugs_drm_devices(host)
     ):
         yield Notice(
             address,
             Reason.KERNEL_MODESET,
-            "nvidia_drm holds it for kernel mode setting, so unbinding would hang. "
-            "Run `modprobe -r nvidia_drm`, or boot with nvidia_drm.modeset=0.",
+            "nvidia_drm holds it for kernel mode setting, so unbinding would hang. Run `modprobe -r nvidia_drm`, boot "
+            "with nvidia_drm.modeset=0 (nodeImage.kernelArguments), or use driver 580.105.08 or later.",
         )
+
+
+def _unplugs_drm_devices(host: Host) -> bool:
+    """Whether the loaded nvidia has nvidia_drm let go of a GPU that is unbound. 580.94 is a branch of betas."""
+    version = tuple(map(int, re.findall(r"\d+", host.read("sys/module/nvidia/version") or "")))
+    return version >= (580, 105, 8) or (580, 94, 6) <= version < (580, 95)
 
 
 def vfs_enabled(function: Function) -> Notice:

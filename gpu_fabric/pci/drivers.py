@@ -12,7 +12,12 @@ from gpu_fabric.pci.inventory import DEVICES, DRIVERS, Function, Kind
 VFIO_PCI = "vfio_pci"
 GRACE_GPU_IDS = tuple(pci_id for pci_id, gpu in hardware.GPUS.items() if gpu.vfio_variant == hardware.GRACE_VFIO_MODULE)
 
-_MODULE_BY_DRIVER = {"nvidia-nvswitch": "nvidia", "nvidia-gpu": "i2c_nvidia_gpu", "xhci_hcd": "xhci_pci"}
+_MODULE_BY_DRIVER = {
+    "NovaCore": "nova_core",
+    "nvidia-gpu": "i2c_nvidia_gpu",
+    "nvidia-nvswitch": "nvidia",
+    "xhci_hcd": "xhci_pci",
+}
 
 
 def loaded_name(host: Host, name: str) -> str | None:

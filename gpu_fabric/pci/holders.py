@@ -22,6 +22,11 @@ _ANONYMOUS_VFIO = "anon_inode:[vfio-device]"
 # As /proc/PID/comm shows them, cut to 15 characters.
 _FABRIC_MANAGERS = ("nv-fabricmanage", "nvlsm")
 _PERSISTENCE_DAEMON = "nvidia-persiste"
+# Every node of NVIDIA's modules. Each counts as a use of them, also with no GPU behind it.
+_NVIDIA_NODE = re.compile(
+    r"/dev/nvidia(\d+|ctl|-modeset|-nvlink|-nvswitch(\d+|ctl)|-uvm(-tools)?|-vgpu\w+|-caps[-a-z]*/[-a-z]+\d+)"
+    r"( \(deleted\))?$"
+)
 _POD_UID = r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})"
 _SHARED_MAPPING = re.compile(rb"\n0*([0-9a-f]+)-0*([0-9a-f]+) ...s \S+ \S+ \S+ +(.+)")
 
@@ -95,11 +100,30 @@ def holders(host: Host, inventory: Inventory, addresses: Iterable[str]) -> list[
     result = [] if suspects else [Holder(address, None, "", "vfio") for address in unexplained]
     pods = _pod_names(host) if open_by_pid else {}
     for pid, found in open_by_pid.items():
-        command, uid = _command(host, pid), _pod_uid(host, pid)
+        command, uid = _command(host, pid), pod_uid(host, pid)
         for address in found:
             through: Literal["vfio", "nvidia"] = "vfio" if inventory.functions[address].on_vfio else "nvidia"
             result.append(Holder(address, pid, command, through, uid, pods.get(uid or "")))
     return sorted(result, key=lambda holder: (address_key(holder.address), holder.pid or 0))
+
+
+def nvidia_holders(host: Host) -> list[Holder]:
+    """Every process that has a node of NVIDIA's driver open, once each and with no address."""
+    proc = str(host.path("proc"))
+    pids = [
+        pid
+        for pid in sorted(map(int, filter(str.isdecimal, host.names("proc"))))
+        if any(_is_nvidias(name, link) for name, link in _open_files(f"{proc}/{pid}"))
+    ]
+    pods, uids = _pod_names(host) if pids else {}, {pid: pod_uid(host, pid) for pid in pids}
+    return [Holder("", pid, _command(host, pid), "nvidia", uid, pods.get(uid or "")) for pid, uid in uids.items()]
+
+
+def _is_nvidias(name: str, link: str) -> bool:
+    if _NVIDIA_NODE.search(name):
+        return True
+    number = _device_number(link) if name.startswith("/") else None
+    return number is not None and number[0] == _GPU_MAJOR
 
 
 def open_in_vm(host: Host, address: str) -> bool:
@@ -198,7 +222,7 @@ def _command(host: Host, pid: int) -> str:
     return program if len(short) == 15 and program.startswith(short) else short
 
 
-def _pod_uid(host: Host, pid: int) -> str | None:
+def pod_uid(host: Host, pid: int) -> str | None:
     match = re.search(_POD_UID, host.read(f"proc/{pid}/cgroup") or "")
     return match[1].replace("_", "-") if match else None
 

@@ -203,7 +203,7 @@ def _kind(host: Host, folder: str, vendor: str, class_code: str) -> Kind:
         return _NVIDIA_KIND_BY_CLASS.get(class_code[:4], Kind.OTHER)
     if vendor == _MELLANOX:
         try:
-            if _manages_switches(host.path(f"{folder}/vpd"), host.read("proc/sys/kernel/random/boot_id")):
+            if _manages_switches(host.path(folder), host.read("proc/sys/kernel/random/boot_id")):
                 return Kind.NVSWITCH
         except OSError:
             pass  # only root may read VPD
@@ -211,9 +211,10 @@ def _kind(host: Host, folder: str, vendor: str, class_code: str) -> Kind:
 
 
 @functools.lru_cache(maxsize=256)
-def _manages_switches(vpd: Path, boot_id: str | None) -> bool:
-    """Whether a ConnectX function manages NVSwitches.
+def _manages_switches(function: Path, boot_id: str | None) -> bool:
+    """Whether a ConnectX function manages NVSwitches. Some firmware marks only two of the four in its slot.
 
     Cached for the boot, because VPD comes from the card's firmware four bytes at a time.
     """
-    return b"SW_MNG" in vpd.read_bytes()
+    in_slot = function.parent.glob(f"{function.stem}.[0-7]/vpd")
+    return any(b"SW_MNG" in vpd.read_bytes() for vpd in in_slot)

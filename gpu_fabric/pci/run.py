@@ -21,7 +21,7 @@ from gpu_fabric.pci.journal import (
     unwritable,
 )
 from gpu_fabric.pci.mover import Mover, MoveResult, Sysfs
-from gpu_fabric.pci.persistence import set_persistence
+from gpu_fabric.pci.persistence import end_persistence, set_persistence
 from gpu_fabric.pci.report import Move, Notice, Reason, Report
 
 _RECOVERIES = (Purpose.FINISH, Purpose.UNDO)
@@ -82,12 +82,13 @@ class Run:
         if any(job.purpose in (Purpose.BIND, Purpose.UNBIND) for job in jobs):
             self._record_already_on_vfio()
         self._journal.save()
+        held = self._end_persistence(jobs)
         results: list[tuple[Job, MoveResult]] = []
         crashes: list[BaseException] = []
 
         def move(job: Job) -> None:
             try:
-                results.append((job, self._move(job)))
+                results.append((job, self._move(job, held.get(job, []))))
             except BaseException as error:
                 crashes.append(error)
 
@@ -209,11 +210,11 @@ class Run:
         start = interrupted.start if interrupted else now
         return entry._replace(transit=Transit(start, goal, releases=job.purpose is Purpose.RESTORE))
 
-    def _move(self, job: Job) -> MoveResult:
+    def _move(self, job: Job, refusals: list[Notice]) -> MoveResult:
         transits = {a: transit for a in job.drivers if (transit := self._journal.entries[a].transit)}
         now = {address: self._states[address] for address in transits if address in self._states}
         mover = Mover(self._sysfs, self._inventory, transits, now)
-        if refusals := self._end_persistence(job):
+        if refusals:
             result = mover.retreat()
             result.refusals[:0] = refusals
             return result
@@ -221,20 +222,23 @@ class Run:
             return mover.retreat()
         return mover.advance(for_vm=job.purpose is Purpose.BIND and bool(job.moving))
 
-    def _end_persistence(self, job: Job) -> list[Notice]:
-        problems = []
-        for address in job.persistent:
-            if problem := set_persistence(self._host, address, False):
-                problems.append(problem)
-                self._journal.entries[address] = self._journal.entries[address]._replace(persistence=False)
-        clock = self._host.clock
-        deadline = clock.monotonic() + (0 if problems else 2)
-        while found := holders(self._host, self._inventory, job.persistent):
-            if clock.monotonic() >= deadline:
-                notices = checks.in_use(self._inventory, found)
-                return [notice._replace(message=" ".join([notice.message, *problems])) for notice in notices]
-            clock.sleep(0.2)
-        return []
+    def _end_persistence(self, jobs: list[Job]) -> dict[Job, list[Notice]]:
+        """Have the persistence daemon let go of every job's GPUs. Returns the refusals of those that are still held."""
+        persistent = [address for job in jobs for address in job.persistent]
+        if not persistent:
+            return {}
+        problems = end_persistence(self._host, self._inventory, persistent)
+        for address in problems:
+            self._journal.entries[address] = self._journal.entries[address]._replace(persistence=False)
+        # That took time, so the other jobs are looked at again too.
+        movable = [job for job in jobs if not any(function.stuck for function in job.functions)]
+        found = holders(self._host, self._inventory, [address for job in movable for address in job.leaving])
+        refusals = {}
+        for job in movable:
+            own = [problems[address] for address in job.persistent if address in problems]
+            notices = checks.in_use(self._inventory, [holder for holder in found if holder.address in job.leaving])
+            refusals[job] = [notice._replace(message=" ".join([notice.message, *own])) for notice in notices]
+        return refusals
 
     def _conclude(self, job: Job, result: MoveResult) -> None:
         self._refusals += result.refusals

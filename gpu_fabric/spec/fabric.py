@@ -1,21 +1,23 @@
 """Fabric Manager's settings, and what a node reports about it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec.base.marks import (
     OUTPUT,
     PLAIN,
     RESOLVED,
+    UNREAD_OUTPUT,
     UNREAD_TEXT_OUTPUT,
     MaybeOutput,
     OnChange,
 )
 from gpu_fabric.spec.base.model import CelRule, Model
-from gpu_fabric.spec.base.values import Image, PciAddress, Text, WholeNumber
+from gpu_fabric.spec.base.values import Image, ObjectName, PciAddress, Text, WholeNumber
 
 __all__ = [
     "DriverSettings",
@@ -52,7 +54,14 @@ _KEY_PATTERN = "[A-Za-z][A-Za-z0-9_]{0,63}"
 _NO_IMAGE = "names no driver image; give version and os, such as 595.91.07 and ubuntu24.04, or image"
 _ONLY_FOR_CONTAINER = "applies only to source container; remove it, or change the source"
 _CONTAINER_KEYS = ("version", "os", "image", "kernelModuleType")
+_DOWNLOAD_KEYS = ("proxy", "noProxy", "secretEnv", "repoConfigMap", "certConfigMap", "hostSubscription")
 _ANY_CONTAINER_KEY = " || ".join(f"has(self.{key})" for key in _CONTAINER_KEYS)
+_ANY_DOWNLOAD_KEY = " || ".join(f"has(self.{key})" for key in _DOWNLOAD_KEYS)
+_NVIDIAS_RHEL_IMAGE = re.compile(r"nvcr\.io/nvidia/driver:[0-9.]+-rhel[0-9.]+")
+_NO_PROXY_URL = (
+    "is not a proxy's URL without a password; write it like http://proxy.example.com:3128, or put a URL that has a "
+    "password in a Secret, as http_proxy and https_proxy, and name that in secretEnv"
+)
 
 
 def _not_a_number(value: object) -> object:
@@ -71,6 +80,30 @@ def _distinct_keys(config: object) -> object:
     return config
 
 
+def _never_quoted(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+    """A refused URL may hold a password, so the error does not repeat it."""
+    try:
+        return handler(value)
+    except ValidationError:
+        context = {"error": ValueError(_NO_PROXY_URL)}
+        raise ValidationError.from_exception_data(
+            "proxy", [{"type": "value_error", "input": None, "ctx": context}]
+        ) from None
+
+
+def _split_at_commas(hosts: object) -> object:
+    return [host for host in hosts.split(",") if host.strip()] if isinstance(hosts, str) else hosts
+
+
+_ProxyUrl = Annotated[
+    str,
+    Text(r"[hH][tT][tT][pP][sS]?://([-A-Za-z0-9._]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?/?", 256, _NO_PROXY_URL, str.lower),
+    WrapValidator(_never_quoted),
+]
+_DirectHost = Annotated[
+    str, Text(r"[-A-Za-z0-9._:/*]+", 253, "is not a host or a domain; write it like mirror.example.com", str.lower)
+]
+_DirectHosts = Annotated[tuple[_DirectHost, ...], Field(max_length=64), BeforeValidator(_split_at_commas)]
 _Version = Annotated[
     str,
     Text(r"[0-9]{3,4}([.][0-9]{1,3}){1,2}", 16, "is not a driver version; write it in full, such as 595.91.07"),
@@ -119,6 +152,22 @@ class DriverSettings(Model):
         None
     )
     """Which kernel modules the image builds. The default is `auto`."""
+    proxy: Annotated[_ProxyUrl | None, OnChange.LIVE, UNREAD_OUTPUT] = None
+    """The HTTP proxy through which the driver's pod downloads the kernel's packages. For one with a password, use
+    `secretEnv`."""
+    no_proxy: Annotated[_DirectHosts | None, OnChange.LIVE, UNREAD_OUTPUT] = None
+    """The hosts and domains that the driver's pod reaches without its proxy."""
+    secret_env: Annotated[ObjectName | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None
+    """A Secret in gpu-fabric's namespace whose keys become variables of the driver's pod, such as `http_proxy` and
+    `https_proxy` with a password."""
+    repo_config_map: Annotated[ObjectName | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None
+    """A ConfigMap in gpu-fabric's namespace with the apt or dnf repository files of a package mirror. A file replaces
+    the image's own of the same name."""
+    cert_config_map: Annotated[ObjectName | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None
+    """A ConfigMap in gpu-fabric's namespace with further CA certificates in PEM, for the proxy or the mirror."""
+    host_subscription: Annotated[bool | None, OnChange.LIVE, OUTPUT] = None
+    """Whether the driver's pod uses the node's Red Hat subscription, if it has one. The default is true for NVIDIA's
+    RHEL images on nvcr.io, unless `repoConfigMap` is set."""
 
     cel_rules: ClassVar = (
         CelRule(
@@ -130,37 +179,49 @@ class DriverSettings(Model):
             f"!has(self.source) || self.source == 'container' || !({_ANY_CONTAINER_KEY})",
             f"each of {', '.join(_CONTAINER_KEYS)} {_ONLY_FOR_CONTAINER}",
         ),
+        CelRule(
+            f"(has(self.source) ? self.source == 'container' : {_ANY_CONTAINER_KEY}) || !({_ANY_DOWNLOAD_KEY})",
+            f"each of {', '.join(_DOWNLOAD_KEYS)} {_ONLY_FOR_CONTAINER}",
+        ),
     )
 
     @property
     def resolved_source(self) -> DriverSource:
-        return self.source or ("container" if self._container_keys() else "host")
+        return self.source or ("container" if self._given(_CONTAINER_KEYS) else "host")
 
     @property
     def resolved_image(self) -> str:
         return self.image or f"nvcr.io/nvidia/driver:{self.version}-{self.os}"
 
+    @property
+    def uses_host_subscription(self) -> bool:
+        if self.host_subscription is not None:
+            return self.host_subscription
+        # Another image may bring its own repositories, and fail on Red Hat's if it cannot reach them.
+        return self.repo_config_map is None and bool(_NVIDIAS_RHEL_IMAGE.fullmatch(self.resolved_image))
+
     def problems(self) -> Iterator[Problem]:
         if self.resolved_source != "container":
-            for key, given in self._container_keys().items():
+            for key, given in self._given((*_CONTAINER_KEYS, *_DOWNLOAD_KEYS)).items():
                 yield Problem((key,), _ONLY_FOR_CONTAINER, given)
         elif not (self.image or (self.version and self.os)):
             yield Problem((), _NO_IMAGE, self.to_data())
 
-    def _container_keys(self) -> dict[str, Any]:
-        return {key: given for key, given in self.to_data().items() if key in _CONTAINER_KEYS}
+    def _given(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        return {key: given for key, given in self.to_data().items() if key in keys}
 
 
 class FailureModes(Model):
-    """What Fabric Manager does about a fault: drop the partitions that it touches, or turn off the switch and its peer
-    and carry on with less bandwidth. An unset one is left as the driver ships it, which is `drop-partitions`."""
+    """What Fabric Manager does about a fault that it finds as it starts; a later one triggers nothing. With
+    `drop-partitions`, which the driver ships with, it gives up what the fault touches. With `disable-switch` it turns
+    off the switch and its peer, and carries on with less bandwidth. That has an effect only on HGX A100."""
 
     access_link: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
-    """A link between a GPU and a switch is lost."""
+    """A link between a GPU and a switch is down."""
     trunk_link: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
-    """A link between two switches is lost."""
+    """A link between two baseboards is down. In mode `vgpu`, NVIDIA does not support `disable-switch`."""
     nvswitch: Annotated[_FailureMode | None, OnChange.RELEASE, OUTPUT] = None
-    """A switch is lost."""
+    """A switch has failed. In mode `vgpu`, NVIDIA does not support `disable-switch`."""
 
 
 class FabricManagerSettings(Model):
@@ -172,7 +233,7 @@ class FabricManagerSettings(Model):
     driver: Annotated[DriverSettings, OnChange.BY_KEY, PLAIN] = Field(default_factory=DriverSettings)
     """Where NVIDIA's driver and FM come from. The default is the node image."""
     failure_modes: Annotated[FailureModes, OnChange.BY_KEY, OUTPUT] = Field(default_factory=FailureModes)
-    """What FM does about a lost link or switch."""
+    """What FM does about a link or switch that is faulty when it starts. `disable-switch` acts only on HGX A100."""
     log_level: Annotated[Literal["none", "critical", "error", "warning", "info"] | None, OnChange.RELEASE, OUTPUT] = (
         None
     )

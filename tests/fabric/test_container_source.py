@@ -85,7 +85,8 @@ def test_a_hosts_own_fabric_manager_is_named(node):
 
 
 def test_the_scripts_pass_shellcheck():
-    for script in (scripts.BEFORE_UNIT_START, scripts.CONTAINER_START, scripts.CONTAINER_PROBE, scripts.CONTAINER_STOP):
+    in_pod = (scripts.CONTAINER_INIT, scripts.CONTAINER_START, scripts.CONTAINER_PROBE, scripts.CONTAINER_STOP)
+    for script in (scripts.BEFORE_UNIT_START, *in_pod):
         command = [Path(sys.executable).with_name("shellcheck"), "--shell=sh", "--severity=warning", "-"]
         done = subprocess.run(command, input=script, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout
@@ -101,6 +102,7 @@ def test_a_slow_driver_gets_no_sysfs_write_before_the_map_is_on_disk(bare, monke
     bare.nvidia.stall_driver()
     bare.nvidia.stall_fabric_manager()
     bare.start_pod(SHARED)
+    bare.run_pass(SHARED)
     eventually(lambda: bare.host.exists("run/nvidia/validations/.driver-daemons-status"))
     assert bare.run_pass(SHARED).reason == "WaitingForDriver"
     bare.nvidia.stall_driver(False)

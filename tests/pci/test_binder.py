@@ -1,8 +1,10 @@
 import threading
+from dataclasses import replace
 
 import pytest
 
 from gpu_fabric.lab.hardware import MACHINES, Device, Machine
+from gpu_fabric.lab.hardware.kernel import WouldBlockError
 from gpu_fabric.pci import Binder, Selection, scan, select, usable_groups
 from tests.pci.contract import only, reasons, succeeds
 from tests.pci.rigs import DEVICES, DRIVERS, intercept
@@ -113,7 +115,39 @@ def test_kernel_mode_setting_and_display_servers_hold_a_gpu(machine):
     put(host, "proc/77/maps", "7f00-7f10 rw-s 00000000 00:05 9      /dev/dri/card1\n")
     assert "gnome-shell (pid 77)" in binder.bind(only(CARD[0])).waits[0].message
     put(host, "sys/module/nvidia_drm/parameters/modeset", "Y\n")
-    assert reasons(binder.bind(only(CARD[0])).refusals) == [(CARD[0], "KernelModeset")]
+    assert reasons(binder.bind(only(CARD[0])).refusals) == [(CARD[0], "InUse")]
+
+
+@pytest.mark.parametrize(
+    ("version", "hangs"),
+    [("570.211.01", True), ("580.94.06", False), ("580.95.05", True), ("580.105.08", False), ("580.142", False)],
+)
+def test_modeset_is_refused_where_the_driver_would_hang(machine, version, hangs):
+    host, binder = machine("workstation")
+    put(host, f"{DEVICES}/{CARD[0]}/drm/card1/dev", "226:1\n")
+    put(host, "sys/module/nvidia_drm/parameters/modeset", "Y\n")
+    put(host, "sys/module/nvidia/version", f"{version}\n")
+    assert reasons(binder.bind(only(CARD[0])).refusals) == [(CARD[0], "KernelModeset")] * hangs
+    assert host.drivers()[CARD[0]] == ("nvidia" if hangs else "vfio-pci")
+    if hangs:
+        with pytest.raises(WouldBlockError):
+            host.write(f"{DRIVERS}/nvidia/unbind", CARD[0])
+
+
+def test_a_bridge_that_marks_two_of_its_functions_has_four_switches(machine):
+    board, unmarked = MACHINES["hgx-b200"], ("0000:05:00.2", "0000:05:00.3")
+    devices = tuple(replace(each, vpd="CX7") if each.address in unmarked else each for each in board.devices)
+    host, _ = machine(replace(board, devices=devices))
+    assert [switch.address for switch in scan(host).nvswitches] == [f"0000:05:00.{n}" for n in range(4)]
+
+
+def test_a_gpu_goes_back_to_nova_whose_module_has_another_name(machine):
+    host, binder = machine("gh200", nvidia_driver=False)
+    host.load_module("nova_core")
+    (move,) = succeeds(binder.bind(Selection())).moves
+    host.unload_module("nova_core")
+    succeeds(binder.restore(Selection()))
+    assert host.drivers()[move.address] == "NovaCore"
 
 
 def test_the_persistence_daemon_lets_go_of_just_that_gpu_and_takes_it_back(machine):

@@ -41,6 +41,7 @@ CHANGES = {
     "devicePlugin.version": (PODS, "v0.19.0"),
     "devicePlugin.image": (PODS, "a.io/plugin:1"),
     "devicePlugin.runtimeClassName": (PODS, "nvidia"),
+    "devicePlugin.passDeviceSpecs": (PODS, True),
     "dra.enabled": (DRA_PODS, False),
     "dra.version": (DRA_VMS, "v0.4.1"),
     "dra.image": (DRA_VMS, "a.io/dra:1"),
@@ -53,6 +54,12 @@ CHANGES = {
     "fabricManager.driver.os": (OWN_DRIVER, "ubuntu22.04"),
     "fabricManager.driver.image": (OWN_DRIVER, "a.io/driver:1"),
     "fabricManager.driver.kernelModuleType": (OWN_DRIVER, "open"),
+    "fabricManager.driver.proxy": (OWN_DRIVER, "http://proxy:3128"),
+    "fabricManager.driver.noProxy": (OWN_DRIVER, ["mirror"]),
+    "fabricManager.driver.secretEnv": (OWN_DRIVER, "proxy"),
+    "fabricManager.driver.repoConfigMap": (OWN_DRIVER, "mirror"),
+    "fabricManager.driver.certConfigMap": (OWN_DRIVER, "authorities"),
+    "fabricManager.driver.hostSubscription": (OWN_DRIVER, True),
     "fabricManager.failureModes.accessLink": (SHARED_VMS, "disable-switch"),
     "fabricManager.failureModes.trunkLink": (SHARED_VMS, "disable-switch"),
     "fabricManager.failureModes.nvswitch": (SHARED_VMS, "disable-switch"),
@@ -72,6 +79,10 @@ CHANGES = {
     "nodeImage.hostnameOverride": (BOTTLEROCKET, "one"),
     "nodeImage.distribution": (UBUNTU, "k3s"),
     "nodeImage.driverBranch": (TALOS, "lts"),
+    "nodeImage.kernelModuleType": (TALOS, "proprietary"),
+    "nodeImage.disableWorkloadIsolation": (TALOS, True),
+    "nodeImage.modules": (UBUNTU, ["ib_umad"]),
+    "nodeImage.packages": (UBUNTU, ["psmisc"]),
 }
 MARKS = {
     ".".join(map(to_camel, path)): marks.on_change.value

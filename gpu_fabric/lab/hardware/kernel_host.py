@@ -18,7 +18,7 @@ from gpu_fabric.lab.hardware import tree
 from gpu_fabric.lab.hardware.kernel import MODULES, Kernel, State, WouldBlockError
 from gpu_fabric.lab.hardware.machines import Device, Machine
 
-_LOADED_ON_DEMAND = ("nvidia", "nouveau", "pci_stub", "vfio_pci", "nvgrace_gpu_vfio_pci")
+_LOADED_ON_DEMAND = ("nvidia", "nouveau", "nova_core", "pci_stub", "vfio_pci", "nvgrace_gpu_vfio_pci")
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,35 @@ class KernelHost(Host):
             kernel.holds_changed(addresses)
         return Hold(self, pid)
 
+    @contextlib.contextmanager
+    def holding_gpus(self, command: str) -> Iterator[None]:
+        """Meanwhile a pretend process has every GPU on nvidia open. It ends even if its caller is killed."""
+        with contextlib.ExitStack() as stack:
+            with self._kernel() as kernel:
+                gpus = [gpu.address for gpu in self.layout.gpus if kernel.driver(gpu.address) == "nvidia"]
+                pid = kernel.state.next_pid = kernel.state.next_pid + 1
+                (self._lab / "commands").mkdir(exist_ok=True)
+                fcntl.flock(stack.enter_context(open(self._lab / f"commands/{pid}", "w")).fileno(), fcntl.LOCK_EX)
+                kernel.state.holds[str(pid)] = gpus
+                self._show_process(pid, command, list(map(kernel.node_of, gpus)), None, None, False)
+            stack.callback(self._end_command, pid)
+            yield
+
+    def close_function(self, command: str, address: str) -> None:
+        """Have each pretend process of that name close one function, and keep its others."""
+        with self._kernel() as kernel:
+            for pid, addresses in list(kernel.state.holds.items()):
+                if address not in addresses or self.read(f"proc/{pid}/cmdline") != f"{command}\0":
+                    continue
+                addresses.remove(address)
+                for link in self.path(f"proc/{pid}/fd").iterdir():
+                    if link.readlink() == self.path(kernel.node_of(address)):
+                        link.unlink()
+                if not addresses:
+                    del kernel.state.holds[pid]
+                    tree.remove(self.path(f"proc/{pid}"))
+            kernel.holds_changed([address])
+
     def processes(self) -> dict[int, tuple[str, list[str]]]:
         """The command and held addresses of each pretend process, by PID."""
         with self._kernel() as kernel:
@@ -173,6 +202,18 @@ class KernelHost(Host):
                 kernel.lock_device(relative.split("/")[-2])
         return super().read(relative, limit=limit)
 
+    def names(self, relative: str) -> list[str]:
+        for pid in super().names(f"{LAB_FOLDER}/commands") if relative == "proc" else ():
+            # The lock is free only if the caller of `holding_gpus` has died.
+            with self._locked(), contextlib.ExitStack() as stack:
+                try:
+                    file = stack.enter_context(open(self._lab / f"commands/{pid}"))
+                    fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError:
+                    continue
+            self._end_command(int(pid))
+        return super().names(relative)
+
     def write(self, relative: str, text: str) -> None:
         """Raises WouldBlockError where a real kernel would hang the caller."""
         self._write(relative, text, None)
@@ -191,6 +232,10 @@ class KernelHost(Host):
 
     def start_children(self, count: int) -> None:
         """A simulated write needs no child: one that would block is at its deadline at once."""
+
+    def _end_command(self, pid: int) -> None:
+        self.end_process(pid)
+        (self._lab / f"commands/{pid}").unlink(missing_ok=True)
 
     def _write(self, relative: str, text: str, marker: Path | None) -> None:
         with self._kernel() as kernel, self._as_child(kernel, marker):

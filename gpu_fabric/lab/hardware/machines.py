@@ -40,7 +40,8 @@ class Machine:
     @property
     def nvswitches(self) -> tuple[Device, ...]:
         """Those on the PCI bus, and the ConnectX-7 functions that manage those which are not."""
-        return tuple(d for d in self.devices if d.class_code == "068000" or "SW_MNG" in (d.vpd or ""))
+        bridges = {d.address[:-2] for d in self.devices if "SW_MNG" in (d.vpd or "")}  # some mark only two of four
+        return tuple(d for d in self.devices if d.class_code == "068000" or (d.vpd and d.address[:-2] in bridges))
 
 
 def _row(buses: str, id_: str, class_code: str, groups: Iterable[int], *, two_sockets: bool = False) -> list[Device]:

@@ -26,6 +26,11 @@ def _modprobe(host: KernelHost, arguments: list[str], root: str) -> Result:
 def _nvidia_smi(host: KernelHost, arguments: list[str], root: str) -> Result:
     if not host.is_loaded("nvidia"):
         return 9, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n", ""
+    with host.holding_gpus("nvidia-smi"):  # like the real one, also with -i
+        return _answer_as_nvidia_smi(host, arguments)
+
+
+def _answer_as_nvidia_smi(host: KernelHost, arguments: list[str]) -> Result:
     match arguments:
         case ["-i", address, "-pm", "0" | "1" as mode]:
             if host.drivers().get(address) != "nvidia":
@@ -40,11 +45,7 @@ def _nvidia_smi(host: KernelHost, arguments: list[str], root: str) -> Result:
 
 
 def _set_persistence(host: KernelHost, address: str, enabled: bool) -> None:
-    for pid, (command, addresses) in host.processes().items():
-        if command == nvidia.PERSISTENCE_DAEMON and address in addresses:
-            if others := [other for other in addresses if other != address]:
-                host.hold(others, command=command)
-            host.end_process(pid)
+    host.close_function(nvidia.PERSISTENCE_DAEMON, address)
     if enabled:
         host.hold([address], command=nvidia.PERSISTENCE_DAEMON)
 

@@ -57,6 +57,7 @@ class DriverContainer:
         self._run = run or (lambda argv: run_program(host, argv))
         tagged = re.search(r":(\d{3}[.\d]*\d)", image)
         self._version = tagged[1] if tagged else DEFAULT_VERSION
+        self._copy_devices()
 
     def start(self) -> str | None:
         """One attempt. Returns why the container is not up yet."""
@@ -77,6 +78,7 @@ class DriverContainer:
             return "waiting for the module ib_umad"
         if error := self._start_daemons(old, strict=unchanged):
             self.stop()
+            self._copy_devices()  # the kubelet makes a new container
             return error
         if not old:
             put(host.path(_STATUS), "Ready\n")
@@ -91,6 +93,10 @@ class DriverContainer:
             return error
         shutil.rmtree(self._host.path(ROOT), ignore_errors=True)
         return None
+
+    def _copy_devices(self) -> None:
+        """A container gets the host's device nodes as it is created, and none that come later."""
+        self._has_umad = self._host.exists("dev/infiniband/umad0")
 
     def _load(self) -> str | None:
         host = self._host
@@ -113,7 +119,9 @@ class DriverContainer:
             return None
         drivers = host.drivers()
         held = (address for _, addresses in host.processes().values() for address in addresses)
-        if any(drivers[address] in ("nvidia", "nvidia-nvswitch") for address in held):
+        with locked(host) as state:
+            monitored = any(host.exists(f"proc/{pid}") for pid in state.monitors)
+        if monitored or any(drivers[address] in ("nvidia", "nvidia-nvswitch") for address in held):
             return "could not unload the kernel modules, because the driver is in use"
         self._run(["rmmod", "nvidia"])
         return None
@@ -126,6 +134,8 @@ class DriverContainer:
             return "nvidia-persistenced found no GPU"
         if not host.layout.nvswitches:
             return None
+        if boards.has_nvlink5(host.layout) and not self._has_umad:
+            return "nvlsm cannot open /dev/infiniband/umad0"
         if not old:
             self._configure()
         status, _, error = programs.nv_fabricmanager(host, [], ROOT)

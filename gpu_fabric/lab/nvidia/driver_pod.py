@@ -1,4 +1,4 @@
-"""The driver pod in the lab: our real start-up script around simulated stand-ins for the image's programs.
+"""The driver pod in the lab: our real start-up scripts around simulated stand-ins for the image's programs.
 
 With no arguments it is the pod. With a program's name and arguments it is that program.
 """
@@ -34,6 +34,7 @@ def _run_pod(host: SimulatedHost) -> None:
         put(folder / name, f'#!/bin/sh\nexec {shlex.join(PYTHON)} -m {__package__}.driver_pod {name} "$@"\n')
         (folder / name).chmod(0o755)
     environment = {**os.environ, "GPU_FABRIC_ROOT": str(host.root), "PATH": f"{folder}:{os.defpath}"}
+    subprocess.run(["/bin/sh", "-c", scripts.CONTAINER_INIT], env=environment, check=True)
     os.execve("/bin/sh", ["sh", "-c", scripts.CONTAINER_START], environment)
 
 

@@ -2,7 +2,7 @@
 
 from gpu_fabric.fabric import paths
 from gpu_fabric.host import HostError
-from gpu_fabric.lab.hardware.host import SimulatedHost
+from gpu_fabric.lab.hardware.host import Hold, SimulatedHost
 from gpu_fabric.lab.hardware.nvidia import boards, fabric_manager, programs
 from gpu_fabric.lab.hardware.nvidia.fabric_manager import FabricManager
 from gpu_fabric.lab.hardware.nvidia.state import DEFAULT_VERSION, State, locked, put
@@ -45,6 +45,20 @@ class SimulatedNvidia:
     def events(self) -> list[str]:
         """Such as "driver unloaded", "gpus reset" and "fabric-manager started", "stopped", "crashed" or "resumed"."""
         return self._read().events
+
+    def reloads(self) -> int:
+        """How often systemd was told to reload."""
+        return self._read().reloads
+
+    def start_monitor(self, command: str = "dcgm-exporter", pod: str | None = "gpu-operator/dcgm") -> Hold:
+        """A process that keeps the driver open as DCGM does: /dev/nvidiactl, and whichever GPUs are on nvidia."""
+        drivers = self._host.drivers()
+        gpus = [gpu.address for gpu in self._host.layout.gpus if drivers[gpu.address] == "nvidia"]
+        monitor = self._host.hold(gpus, command, pod=pod)
+        self._host.path(f"proc/{monitor.pid}/fd/{3 + len(gpus)}").symlink_to(self._host.path("dev/nvidiactl"))
+        with locked(self._host) as state:
+            state.monitors.append(monitor.pid)
+        return monitor
 
     def mode(self) -> int | None:
         """The FABRIC_MODE that Fabric Manager was started with, or None while it does not run."""

@@ -32,7 +32,7 @@ def boot(host: KernelHost) -> None:
     if host.is_loaded("nvidia"):
         show_host_driver(host)
     if host.exists(fabric_manager.PROGRAM):
-        systemctl(host, ["daemon-reload"], "/")
+        _load_units(host)
         if enabled:
             systemctl(host, ["start", _UNIT], "/")
 
@@ -52,6 +52,8 @@ def show_module(host: KernelHost, version: str) -> None:
 
 def load_umad(host: KernelHost) -> None:
     host.path("sys/module/ib_umad").mkdir(exist_ok=True)
+    for number, _ in enumerate(host.names("sys/class/infiniband")):
+        put(host.path(f"dev/infiniband/umad{number}"))
 
 
 def query(host: KernelHost, arguments: Sequence[str] = ()) -> Result:
@@ -83,9 +85,13 @@ def _identity(host: KernelHost, address: str) -> str:
 
 
 def reset(host: KernelHost) -> Result:
-    """`nvidia-smi -r`."""
-    if not _visible(host):
+    """`nvidia-smi -r`, which resets nothing while anyone but the persistence daemon has a GPU open."""
+    gpus = _visible(host)
+    if not gpus:
         return _NO_DEVICES
+    for command, addresses in host.processes().values():
+        if command not in (PERSISTENCE_DAEMON, "nvidia-smi") and (busy := sorted(set(addresses) & set(gpus))):
+            return 255, f"GPU 0000{busy[0].upper()} is currently in use by another process.\n", ""
     with locked(host) as state:
         state.events.append("gpus reset")
     return 0, "All done.\n", ""
@@ -111,11 +117,17 @@ def helper(host: KernelHost, arguments: list[str], root: str) -> Result:
 def systemctl(host: KernelHost, arguments: list[str], root: str) -> Result:
     verb, *units = (argument for argument in arguments if not argument.startswith("-"))
     if verb == "daemon-reload":
-        drop_ins = sorted(host.path(f"etc/systemd/system/{_UNIT}.d").glob("*.conf"))
-        put(host.path(_LOADED_DROP_INS), "".join(path.read_text() for path in drop_ins))
+        _load_units(host)
+        with locked(host) as state:
+            state.reloads += 1
         return 0, "", ""
     if units not in ([_UNIT], [_UNIT.removesuffix(".service")]) or not host.exists(fabric_manager.PROGRAM):
         return 5, "", f"Failed to {verb} {' '.join(units)}: Unit not found.\n"
+    if verb == "show":
+        # As an older systemd, it notices a changed or removed drop-in, and no new one.
+        loaded = _loaded_drop_ins(host)
+        changed = not loaded.items() <= _drop_ins(host).items()
+        return 0, f"DropInPaths={' '.join(loaded)}\nNeedDaemonReload={'yes' if changed else 'no'}\n", ""
     with locked(host) as state:
         daemon = FabricManager(host, state)
         active = daemon.runs and state.root == "/"
@@ -129,8 +141,21 @@ def systemctl(host: KernelHost, arguments: list[str], root: str) -> Result:
     return 0, "", ""
 
 
+def _drop_ins(host: KernelHost) -> dict[str, str]:
+    folder = f"/etc/systemd/system/{_UNIT}.d"
+    return {f"{folder}/{path.name}": path.read_text() for path in sorted(host.path(folder).glob("*.conf"))}
+
+
+def _load_units(host: KernelHost) -> None:
+    put(host.path(_LOADED_DROP_INS), json.dumps(_drop_ins(host)))
+
+
+def _loaded_drop_ins(host: KernelHost) -> dict[str, str]:
+    return dict(json.loads(host.read(_LOADED_DROP_INS) or "{}"))
+
+
 def _run_start_hooks(host: KernelHost) -> bool:
-    for line in (host.read(_LOADED_DROP_INS) or "").splitlines():
+    for line in "".join(_loaded_drop_ins(host).values()).splitlines():
         if line.startswith("ExecStartPre="):
             shell, script = line.partition("=")[2].split()
             environment = {"PATH": os.defpath, "GPU_FABRIC_ROOT": str(host.root)}

@@ -28,6 +28,8 @@ class State:
     # What happened, also kept.
     events: list[str] = field(default_factory=list)
     disturbed: list[int] = field(default_factory=list)
+    reloads: int = 0  # of systemd
+    monitors: list[int] = field(default_factory=list)  # the PIDs that opened /dev/nvidiactl
     # The switches: the partitions that they route.
     routed: list[int] = field(default_factory=list)
     # The running Fabric Manager.

@@ -2,7 +2,7 @@ selector:
   matchLabels: {app.kubernetes.io/name: gpu-fabric-driver-hgx}
 template:
   metadata:
-    annotations: {gpu-fabric.io/revision: 1a63c3ac1c478e57}
+    annotations: {gpu-fabric.io/revision: d9d2dd3c7f7917aa}
     labels: {app.kubernetes.io/component: driver, app.kubernetes.io/name: gpu-fabric-driver-hgx, app.kubernetes.io/part-of: gpu-fabric}
   spec:
     automountServiceAccountToken: false
@@ -29,8 +29,17 @@ template:
           sed -i --follow-symlinks "s/^FABRIC_MODE_RESTART=[0-9]*/FABRIC_MODE_RESTART=`restart_mode`/" "$1"
         }
         daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
-        has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
-        has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+        # VPD comes from each adapter's firmware, so it is read once, when the daemons are up.
+        board="$root/tmp/gpu-fabric-board"
+        has_nvlink5() {
+          if [ ! -e "$board/read" ]; then
+            mkdir -p "$board"
+            grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd && touch "$board/nvlink5"
+            touch "$board/read"
+          fi
+          [ -e "$board/nvlink5" ]
+        }
+        has_switches() { [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ] || has_nvlink5; }
         fabric_manager_runs() {
           pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
         }
@@ -64,7 +73,8 @@ template:
         exit 1
         END
         chmod +x "$wrappers"/*
-        config="${root:+$root/run/nvidia/driver}/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+        image="${root:+$root/run/nvidia/driver}"
+        config="$image/usr/share/nvidia/nvswitch/fabricmanager.cfg"
         start_fabric_manager() {
           set_restart_mode "$config"
           if has_nvlink5; then
@@ -76,16 +86,56 @@ template:
             nv-fabricmanager -c "$config"
           fi
         }
-        rm -f "$root/run/nvidia/validations/.driver-daemons-status"
+        rm -f "$root/run/nvidia/validations/.driver-daemons-status" "$root/run/nvidia/validations/.driver-ctr-ready"
+        rm -rf "$board"
         is_loaded() { [ -f "$root/sys/module/nvidia/refcnt" ]; }
         if ! is_loaded || ! grep -qsxF "$DRIVER_CONFIG_DIGEST" "$root/run/nvidia/nvidia-driver.state"; then
           is_loaded && vm_runs && echo "gpu-fabric: the driver is changed once this node's VMs have ended"
           while is_loaded && vm_runs; do sleep 2; done
           rm -f "$root/run/nvidia-fabricmanager/fabricmanager.state"
         fi
+        require_files() {
+          [ -n "`ls "$image$1"`" ] && return
+          echo "gpu-fabric: the ConfigMap in fabricManager.driver.$2 is missing or empty. Create it in this namespace." >&2
+          is_loaded || exit 1
+        }
+        copy_text() { LC_ALL=C sed '1s/^\xEF\xBB\xBF//; s/\r$//' "$1" > "$2"; }
+        if [ -d "$image/gpu-fabric/repositories" ]; then
+          require_files /gpu-fabric/repositories repoConfigMap
+          for folder in "$image/etc/apt/sources.list.d" "$image/etc/yum.repos.d" "$image/etc/zypp/repos.d"; do
+            for file in "$image/gpu-fabric/repositories"/*; do
+              [ -d "$folder" ] && [ -f "$file" ] || continue
+              case "$file" in
+                *.list | *.sources | *.repo) copy_text "$file" "$folder/${file##*/}" ;;
+                *) cp -L "$file" "$folder" ;;
+              esac
+            done
+          done
+        fi
+        if [ -d "$image/gpu-fabric/certificates" ]; then
+          require_files /gpu-fabric/certificates certConfigMap
+          trust() {
+            [ -d "$image$1" ] || return
+            for file in "$image/gpu-fabric/certificates"/*; do
+              [ -f "$file" ] && copy_text "$file" "$image$1/gpu-fabric-${file##*/}.crt"
+            done
+            "$2"
+          }
+          trust /usr/local/share/ca-certificates update-ca-certificates
+          trust /etc/pki/ca-trust/source/anchors update-ca-trust
+          trust /etc/pki/trust/anchors update-ca-certificates
+        fi
+        # CRI-O has put the subscription there already.
+        host_etc="$image/gpu-fabric/host-etc" secrets="$image/run/secrets"
+        if [ ! -e "$secrets/rhsm" ] && ls "$host_etc"/pki/entitlement/*.pem > /dev/null 2>&1; then
+          mkdir -p "$secrets"
+          ln -sfn "$host_etc/pki/entitlement" "$secrets/etc-pki-entitlement"
+          ln -sfn "$host_etc/yum.repos.d/redhat.repo" "$secrets/redhat.repo"
+          ln -sfn "$host_etc/rhsm" "$secrets/rhsm"
+        fi
         main=`exec sh -c 'echo $PPID'`
         while sleep 2 && kill -0 "$main" 2>/dev/null; do
-          if has_switches && ! fabric_manager_runs && daemons_ready; then start_fabric_manager; fi
+          if ! fabric_manager_runs && daemons_ready && has_switches; then start_fabric_manager; fi
         done &
         NVFM_CONFIG_FABRIC_MODE_RESTART=`restart_mode`
         export NVFM_CONFIG_FABRIC_MODE_RESTART
@@ -109,7 +159,13 @@ template:
       lifecycle:
         preStop:
           exec:
-            command: [sh, -c, 'echo NotReady > "${GPU_FABRIC_ROOT:-}/run/nvidia/validations/.driver-daemons-status" || true']
+            command:
+            - sh
+            - -c
+            - |
+              root="${GPU_FABRIC_ROOT:-}"
+              echo NotReady > "$root/run/nvidia/validations/.driver-daemons-status"
+              rm -f "$root/run/nvidia/validations/.driver-ctr-ready"
       name: driver
       readinessProbe:
         exec:
@@ -119,8 +175,17 @@ template:
           - |
             root="${GPU_FABRIC_ROOT:-}"
             daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
-            has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
-            has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+            # VPD comes from each adapter's firmware, so it is read once, when the daemons are up.
+            board="$root/tmp/gpu-fabric-board"
+            has_nvlink5() {
+              if [ ! -e "$board/read" ]; then
+                mkdir -p "$board"
+                grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd && touch "$board/nvlink5"
+                touch "$board/read"
+              fi
+              [ -e "$board/nvlink5" ]
+            }
+            has_switches() { [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ] || has_nvlink5; }
             fabric_manager_runs() {
               pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
             }
@@ -134,6 +199,8 @@ template:
             if has_switches || [ "${NVFM_CONFIG_FABRIC_MODE:-0}" = 1 ]; then
               fabric_manager_runs || fail "Fabric Manager is not running"
             fi
+            ready="$root/run/nvidia/validations/.driver-ctr-ready"
+            [ -e "$ready" ] || { mkdir -p "${ready%/*}" && touch "$ready"; } || true
         periodSeconds: 5
         timeoutSeconds: 10
       resources:
@@ -149,8 +216,17 @@ template:
           - |
             root="${GPU_FABRIC_ROOT:-}"
             daemons_ready() { grep -qsx Ready "$root/run/nvidia/validations/.driver-daemons-status"; }
-            has_nvlink5() { grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd; }
-            has_switches() { has_nvlink5 || [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ]; }
+            # VPD comes from each adapter's firmware, so it is read once, when the daemons are up.
+            board="$root/tmp/gpu-fabric-board"
+            has_nvlink5() {
+              if [ ! -e "$board/read" ]; then
+                mkdir -p "$board"
+                grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd && touch "$board/nvlink5"
+                touch "$board/read"
+              fi
+              [ -e "$board/nvlink5" ]
+            }
+            has_switches() { [ -n "`ls -A "$root/proc/driver/nvidia-nvswitch/devices" 2>/dev/null`" ] || has_nvlink5; }
             fabric_manager_runs() {
               pid=`cat "$root/run/nvidia-fabricmanager/nv-fabricmanager.pid" 2>/dev/null` && grep -qs '^nv-fabricmanage' "$root/proc/$pid/comm"
             }
@@ -164,6 +240,8 @@ template:
             if has_switches || [ "${NVFM_CONFIG_FABRIC_MODE:-0}" = 1 ]; then
               fabric_manager_runs || fail "Fabric Manager is not running"
             fi
+            ready="$root/run/nvidia/validations/.driver-ctr-ready"
+            [ -e "$ready" ] || { mkdir -p "${ready%/*}" && touch "$ready"; } || true
         failureThreshold: 17280
         periodSeconds: 5
         timeoutSeconds: 10
@@ -180,6 +258,28 @@ template:
       - {mountPath: /sys/module/firmware_class/parameters/path, name: firmware-search-path}
       - {mountPath: /lib/firmware, name: firmware}
     hostPID: true
+    initContainers:
+    - command:
+      - sh
+      - -c
+      - |
+        root="${GPU_FABRIC_ROOT:-}"
+        dev="${root:+$root/dev}"
+        grep -qs SW_MNG "$root"/sys/class/infiniband/*/device/vpd || exit 0
+        echo "gpu-fabric: waiting for /dev/infiniband/umad*, which appear once the agent has loaded ib_umad"
+        until ls "${dev:-/gpu-fabric/host-dev}"/infiniband/umad* > /dev/null 2>&1; do sleep 1; done
+      env:
+      - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+      image: nvcr.io/nvidia/driver:595.91.07-ubuntu24.04
+      imagePullPolicy: IfNotPresent
+      name: wait-for-switches
+      resources:
+        requests: {cpu: 100m, memory: 256Mi}
+      securityContext:
+        privileged: true
+        seLinuxOptions: {level: s0}
+      volumeMounts:
+      - {mountPath: /gpu-fabric/host-dev, name: host-dev, readOnly: true}
     nodeSelector: {gpu-fabric.io/driver: gpu-fabric-driver-hgx}
     priorityClassName: system-node-critical
     serviceAccountName: gpu-fabric-driver-hgx
@@ -209,4 +309,6 @@ template:
       name: firmware-search-path
     - hostPath: {path: /run/nvidia/driver/lib/firmware, type: DirectoryOrCreate}
       name: firmware
+    - hostPath: {path: /dev}
+      name: host-dev
 updateStrategy: {type: OnDelete}
