@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpu_fabric.kube import kinds
-from gpu_fabric.kube.api import Object
+from gpu_fabric.kube.api import ApiError, Object
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.lab.control_plane import ControlPlane, running_control_plane
 from gpu_fabric.lab.hardware import SimulatedHost
@@ -70,7 +70,11 @@ class Lab:
             for pod in self._cut_power(node):
                 if not any(owner["kind"] == "DaemonSet" for owner in pod.obj["metadata"].get("ownerReferences", ())):
                     failed = {"status": {"phase": "Failed", "reason": "Terminated"}}
-                    self._informer.remember(self.api.patch(kinds.POD, pod.name, failed, pod.namespace, "status"))
+                    try:
+                        self._informer.remember(self.api.patch(kinds.POD, pod.name, failed, pod.namespace, "status"))
+                    except ApiError as error:
+                        if error.code != 404:  # or it has just been deleted
+                            raise
             node.restart_hardware(iommu)
             node.announce(ready=True)
             node.online.set()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpu_fabric.kube.api import Object
 from gpu_fabric.lab.processes import PYTHON
+from gpu_fabric.lab.publishers.operands import operand_of
 from gpu_fabric.spec import names
 
 # NVIDIA's images, by the component that runs them.
@@ -42,9 +43,17 @@ def launch(pod: Object, address: str, host_root: Path | None) -> tuple[list[str]
     inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
     inherited["AWS_EC2_METADATA_DISABLED"] = "true"
     labels = pod["metadata"].get("labels", {})
-    if labels.get(names.PART_OF_LABEL) == names.PART_OF and labels.get(names.COMPONENT_LABEL) in _SIMULATED:
-        own = {"LAB_HOST_ROOT": str(host_root), "LAB_IMAGE": container["image"]}
-        return [*PYTHON, "-m", _SIMULATED[labels[names.COMPONENT_LABEL]]], inherited | env | own
+    component = labels.get(names.COMPONENT_LABEL) if labels.get(names.PART_OF_LABEL) == names.PART_OF else None
+    if operand_of(pod) == "device-plugin":
+        component = "device-plugin"
+    if component in _SIMULATED:
+        own = {
+            "LAB_HOST_ROOT": str(host_root),
+            "LAB_IMAGE": container["image"],
+            "LAB_POD_UID": pod["metadata"].get("uid", ""),
+            "LAB_RUNTIME_CLASS": pod["spec"].get("runtimeClassName", ""),
+        }
+        return [*PYTHON, "-m", _SIMULATED[component]], inherited | env | own
     words = [*container.get("command", ()), *container.get("args", ())]
     words = [re.sub(r"\$\((\w+)\)", lambda found: env.get(found[1], found[0]), each) for each in words]
     if len(words) < 2 or words[0] != "gpu-fabric" or words[1] not in _DAEMONS:

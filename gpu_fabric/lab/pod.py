@@ -17,6 +17,7 @@ from gpu_fabric.lab.control_plane import ControlPlane
 from gpu_fabric.lab.device_manager import Admission, AdmissionError, PreStartError
 from gpu_fabric.lab.node import LabNode
 from gpu_fabric.lab.probes import Prober
+from gpu_fabric.lab.publishers import dra_process, operands
 
 _T = TypeVar("_T")
 
@@ -78,6 +79,7 @@ class Pod:
         devices = self.node.devices
         with contextlib.suppress(_EndedError):
             if self._admit():
+                self._initialize()
                 host_root = self.node.host.root if self.node.has_gpus else None
                 launch = containers.launch(self.obj, self.address, host_root)
                 self._run(*launch) if launch else self._pretend()
@@ -85,6 +87,7 @@ class Pod:
         if not self._await_node():
             return
         if devices:
+            operands.stop_pod(operands.operand_of(self.obj), self.node.host)
             devices.remove(self.obj)
         same = {"uid": self.obj["metadata"]["uid"]}
         with contextlib.suppress(_EndedError):
@@ -118,6 +121,17 @@ class Pod:
         claims = self._ask(lambda: [self._plane.api.get(kinds.RESOURCE_CLAIM, name, self.namespace) for name in named])
         return [claim for claim in claims if claim]
 
+    def _initialize(self) -> None:
+        """Waits for its claims to be prepared, and for its init containers."""
+        while self.node.has_gpus:
+            if self.obj["spec"].get("resourceClaims") and (refusal := dra_process.prepare(self.node.host)):
+                self._report_waiting("ContainerCreating", refusal)
+            elif awaited := operands.start_pod(operands.operand_of(self.obj), self.node.host):
+                self._report_waiting("PodInitializing", f"waiting for {awaited}")
+            else:
+                return
+            self._pause(_RETRY_SECONDS)
+
     def _prepare(self) -> None:
         image = self.obj["spec"]["containers"][0]["image"]
         while image in self.node.broken_images:
@@ -134,19 +148,26 @@ class Pod:
     def _pretend(self) -> None:
         """Holds its devices as a VM would."""
         self._prepare()
+        unseen = "NVIDIA_VISIBLE_DEVICES" in self.admission.env and not self.obj["spec"].get("runtimeClassName")
+        if unseen and operands.has_toolkit(self.node.host):
+            self._fail("NoGpuVisible", "only NVIDIA's runtime reads NVIDIA_VISIBLE_DEVICES, and it is not the default")
+            return
         with contextlib.ExitStack() as holding:
             if addresses := self.admission.addresses:
                 uid, title = self.obj["metadata"]["uid"], f"{self.namespace}/{self.name}"
                 try:
                     holding.enter_context(self.node.host.hold(addresses, pod_uid=uid, pod=title))
                 except OSError as error:
-                    self._report({"phase": "Failed", "reason": "CannotOpenDevices", "message": str(error)})
-                    assert self.node.devices is not None
-                    self.node.devices.remove(self.obj)
+                    self._fail("CannotOpenDevices", str(error))
                     return
             self._report_running(ready=True)
             self._ending.wait()
             self._await_node()
+
+    def _fail(self, reason: str, message: str) -> None:
+        self._report({"phase": "Failed", "reason": reason, "message": message})
+        assert self.node.devices is not None
+        self.node.devices.remove(self.obj)
 
     def _run(self, command: list[str], env: dict[str, str]) -> None:
         self.log.parent.mkdir(exist_ok=True)

@@ -137,6 +137,9 @@ class DevicePluginSettings(Model):
     """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
     runtime_class_name: Annotated[ObjectName | None, OnChange.LIVE, OUTPUT] = None
     """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
+    pass_device_specs: Annotated[bool | None, OnChange.LIVE, PLAIN] = None
+    """Container pools: tell the kubelet each container's device nodes, so that a reload of systemd or the static CPU
+    policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
 
     cel_rules: ClassVar = (
         CelRule(

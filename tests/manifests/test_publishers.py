@@ -132,6 +132,14 @@ def test_nvidias_plugin_takes_its_settings_and_never_overlaps_itself():
     assert plugin["spec"]["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
 
 
+@pytest.mark.parametrize("passed", [None, False, True])
+def test_nvidias_plugin_is_privileged_only_to_pass_device_specs(passed):
+    spec = pool(workload="container", devicePlugin={"passDeviceSpecs": passed})
+    (container,) = device_plugin_objects(spec, PLACEMENT)["device-plugin"]["spec"]["template"]["spec"]["containers"]
+    assert ({"name": "PASS_DEVICE_SPECS", "value": "true"} in container["env"]) == bool(passed)
+    assert (container["securityContext"] == {"privileged": True}) == bool(passed)
+
+
 def test_no_second_plugin_is_deployed_where_the_os_has_one():
     image = {"os": "bottlerocket", "variant": "aws-k8s-1.34-nvidia"}
     assert device_plugin_objects(pool(workload="container", nodeImage=image), PLACEMENT) == {}

@@ -4,14 +4,19 @@ from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult
 from gpu_fabric.agent.steps.fabric import unanswered
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
+from gpu_fabric.fabric.paths import CONTAINER_DRIVER_ROOT
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Kind
 from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
 from gpu_fabric.plan.publishers import RunBy
+from gpu_fabric.publish import driver_root
 from gpu_fabric.publish.node import Publishing
 from gpu_fabric.text import listing
 
 _KUBELET_SECONDS = 120
+_REPLACEMENT = Deadline(
+    Reason.DRA_RESTARTING, 300, "It is still there: delete it, or resume the pool if that is paused."
+)
 
 
 class Publish(Step):
@@ -25,6 +30,10 @@ class Publish(Step):
         outcome = self._serve(plan, node, accepting=True)
         if outcome.reason == Reason.WAITING_FOR_PARTITIONS:
             return unanswered(outcome, plan)
+        dra = plan.primary.dra
+        on_container = dra is not None and dra.driver_root == CONTAINER_DRIVER_ROOT
+        if outcome.done and on_container and (stale := driver_root.check(node.host, node.inventory)):
+            return StepResult(stale, goes_on=True, deadline=_REPLACEMENT)
         settled = outcome.done or outcome.reason == Reason.NOTHING_TO_OFFER
         lost = node.withheld.intersection(node.taken) | node.given_up
         if settled and lost and not self._could_start(plan.primary, node):

@@ -38,18 +38,30 @@ class EnvironmentEdits(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OperatorDriverView(View):
-    """A ClusterPolicy or NVIDIADriver, as far as it describes the driver's pods."""
+    """A ClusterPolicy or NVIDIADriver, as far as it describes the driver's pods and how containers get GPUs."""
 
     enabled: bool
     defers_to_nvidia_drivers: bool
     node_selector: Labels
     environment: tuple[EnvEntry, ...]
+    has_plugin: bool  # it deploys NVIDIA's device plugin
+    configures_plugin: bool  # with a file, which may share each GPU out
+    toolkit_needs_cdi: bool  # it deploys a toolkit that does not make NVIDIA's runtime the default
 
     @classmethod
     def of(cls, obj: Data) -> Self:
         driver = (at(obj, "spec", "driver") if obj["kind"] == "ClusterPolicy" else obj.get("spec")) or {}
+
+        def is_on(section: str) -> bool:
+            return obj["kind"] == "ClusterPolicy" and at(obj, "spec", section, "enabled") is not False
+
+        toolkit = {each["name"]: each.get("value") for each in list_at(obj, "spec", "toolkit", "env")}
+        is_default = toolkit.get("NVIDIA_RUNTIME_SET_AS_DEFAULT") == "true"
         return cls(
             **metadata_of(obj),
+            has_plugin=is_on("devicePlugin"),
+            configures_plugin=bool(at(obj, "spec", "devicePlugin", "config", "name")),
+            toolkit_needs_cdi=is_on("toolkit") and is_on("cdi") and not is_default,
             enabled=driver.get("enabled", True),
             defers_to_nvidia_drivers=bool(driver.get("useNvidiaDriverCRD")),
             node_selector=driver.get("nodeSelector") or {},

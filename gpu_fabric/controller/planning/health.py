@@ -6,6 +6,7 @@ from gpu_fabric.api.gpu_node import Phase
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import NodeStatus, State
 from gpu_fabric.api.views.pods import PodView
+from gpu_fabric.controller.integrations.gpu_operator import operands, plugin
 from gpu_fabric.controller.planning.deadlines import Deadlines
 from gpu_fabric.controller.planning.node_state import PUBLISHER_COMPONENTS, NodeState
 from gpu_fabric.controller.planning.pod_failures import advice_for, why_cannot_start
@@ -59,6 +60,9 @@ def node_status(state: NodeState, snapshot: Snapshot, deadlines: Deadlines) -> N
     publishers = state.pods_of(*PUBLISHER_COMPONENTS)
     if cause := why_cannot_start(publishers):
         return NodeStatus("failed", Reason.PUBLISHER_CANNOT_START, cause)
+    if not state.has_publisher and operands.operator_publishes(state.node, state.current, snapshot):
+        serves = state.node.labels.get(operands.PLUGIN) == "true" and _is_published(state, snapshot)
+        return _READY if serves else starting(_PUBLISHER, [], plugin.ADVICE)
     if state.current and state.current.publisher_daemon_set and not any(pod.ready for pod in publishers):
         return starting(_PUBLISHER, publishers, _NO_POD)
     if not _is_published(state, snapshot):

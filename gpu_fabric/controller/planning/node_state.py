@@ -94,6 +94,17 @@ class NodeState:
         return (self.intent, self.phase, self.report.reason) == ("Serve", "Blocked", Reason.NO_GPU_IN_SERVICE.value)
 
     @property
+    def has_dead_driver_root(self) -> bool:
+        """Whether its DRA driver still sees the files of a driver container that has ended."""
+        reasons = (Reason.DRIVER_ROOT_STALE.value, Reason.DRA_RESTARTING.value)
+        return self.intent == "Serve" and self.phase is not None and self.report.reason in reasons
+
+    @property
+    def has_publisher(self) -> bool:
+        """Whether a publisher's pod of ours is here, or about to be."""
+        return self.placed_publisher is not None or bool(self.pods_of(*PUBLISHER_COMPONENTS))
+
+    @property
     def takes_turn(self) -> bool:
         """Whether its change, under way or about to begin, counts against maxUnavailable."""
         if self.gpu_node and self.changing:

@@ -8,6 +8,7 @@ from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.kubevirt import KubeVirtView
 from gpu_fabric.controller.integrations import kubevirt
+from gpu_fabric.controller.integrations.gpu_operator import plugin
 from gpu_fabric.controller.integrations.gpu_operator.restarts import DriverRestarts
 from gpu_fabric.controller.planning import controller_state, daemon_sets, finalizers, letting_go, rollout, summary
 from gpu_fabric.controller.planning.controller_state import Refused
@@ -105,6 +106,8 @@ class Reconciler:
             general.append(Note(Reason.CLUSTER_DELETING, message))
         for name, pool in result.pools.items():
             pool.warnings += general
+            if pool.resolved:
+                pool.warnings += plugin.warnings(pool.resolved, (each.state.node for each in members[name]), snapshot)
             wait = (pool_subject(name), str(pool.view.generation), pool.awaited)
             overdue = bool(pool.awaited) and self._deadlines.passed(snapshot.monotonic, *wait)
             nodes = (each.state.name for each in members[name])

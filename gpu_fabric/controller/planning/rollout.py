@@ -51,7 +51,7 @@ def _must_queue(transition: Transition, pools: Mapping[str, Pool]) -> bool:
     # A failed node that serves nobody gets the fix at once, or a halted rollout could never be mended.
     # Nodes whose driver restarts wait for each other, so none may wait for a turn.
     broken = transition.status.state == "failed" and not state.refuses_spec and not state.serves_in_part
-    at_once = broken or state.out_of_service or transition.driver_restarts
+    at_once = broken or state.out_of_service or state.has_dead_driver_root or transition.driver_restarts
     return not at_once or any(pool.paused for pool in _pacing_pools(transition, pools))
 
 

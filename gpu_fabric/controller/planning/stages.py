@@ -1,12 +1,13 @@
 """What a node's change costs, and the stage that it has reached. Both are read from the cluster on every pass."""
 
 import functools
+import re
 from enum import Enum, auto
 from typing import Literal
 
 from gpu_fabric.api.views.pods import PodView
-from gpu_fabric.controller.integrations.gpu_operator import takeover
-from gpu_fabric.controller.planning.node_state import DRA_COMPONENTS, PUBLISHER_COMPONENTS, NodeState
+from gpu_fabric.controller.integrations.gpu_operator import operands, plugin, takeover
+from gpu_fabric.controller.planning.node_state import DRA_COMPONENTS, NodeState
 from gpu_fabric.controller.planning.pod_failures import failing_container, why_cannot_start
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.plan.publishers import Interface, RunBy
@@ -20,6 +21,7 @@ class Stage(Enum):
 
     REPLACING_AGENT = auto()  # first, since an old agent may not know the new keys
     REPLACING_FAILED_PODS = auto()
+    HANDING_PLUGIN_OVER = auto()  # to the GPU Operator's. Containers keep their GPUs, so it needs no drain
     STARTING_DRAIN = auto()
     AWAITING_AGENT = auto()  # until it reports that it is idle, or has released the node
     STOPPING_PUBLISHER = auto()
@@ -48,7 +50,8 @@ class PendingChange:
         # A node that is leaving keeps an agent that works: the new image may be why the pool is being destroyed.
         keeps_agent = frozen or (state.owner is None and not why_cannot_start(state.pods_of("agent")))
         self.old_agents = [] if keeps_agent else state.outdated("agent")
-        self.failed_pods = self._outdated_failed_pods() if changeable and not self.cost else []
+        self.failed_pods = self._failed_pods() if changeable and not self.cost else []
+        self.hands_plugin_over = changeable and not self.cost and self._can_hand_plugin_over()
 
     def stage(self) -> Stage:
         state = self._state
@@ -56,6 +59,8 @@ class PendingChange:
             return Stage.REPLACING_AGENT
         if self.failed_pods:
             return Stage.REPLACING_FAILED_PODS
+        if self.hands_plugin_over:
+            return Stage.HANDING_PLUGIN_OVER
         if not self.cost:
             return Stage.DONE
         if self._has_nothing_to_undo():
@@ -76,7 +81,7 @@ class PendingChange:
     def outdated_operator_drivers(self) -> list[str]:
         """The GPU Operator's driver pods that the pool keeps, and that have yet to restart with its settings."""
         desired = self._state.desired
-        kept = desired is not None and takeover.keeps_driver(desired)
+        kept = desired is not None and operands.keeps_driver(desired)
         return takeover.outdated_driver_pods(self._state.node, self._snapshot) if kept else []
 
     def _cost(self) -> Cost | None:
@@ -95,9 +100,25 @@ class PendingChange:
             return "drain"
         return None
 
-    def _outdated_failed_pods(self) -> list[PodView]:
-        """A pod that cannot start serves no VM, and the new template may be what mends it."""
-        return [pod for pod in self._state.outdated("driver", *DRA_COMPONENTS) if failing_container(pod)]
+    def _can_hand_plugin_over(self) -> bool:
+        state = self._state
+        if state.intent != "Serve" or not plugin.is_withheld(state.node, state.current, self._snapshot):
+            return False
+        if state.placed_publisher is None or not plugin.may_share_gpus(self._snapshot):
+            return True
+        # An agent that has just started does not know of any workload yet.
+        return not state.busy and not any(
+            resources.NVIDIA_GPU in pod.limits and not pod.ended for pod in self._snapshot.every_pod_on(state.name)
+        )
+
+    def _failed_pods(self) -> list[PodView]:
+        """The pods that serve no VM, and that a new one may mend."""
+        state = self._state
+        failed = [pod for pod in state.outdated("driver", *DRA_COMPONENTS) if failing_container(pod)]
+        if state.has_dead_driver_root:  # the agent names the pod once no VM runs, and never its successor
+            words = re.findall(r"[-\w]+", state.report.message)
+            failed += [p for p in state.pods_of(*DRA_COMPONENTS) if p.uid in words and p not in failed]
+        return failed
 
     def _has_nothing_to_undo(self) -> bool:
         state = self._state
@@ -109,12 +130,14 @@ class PendingChange:
 
     def _publisher_stage(self) -> Stage | None:
         state = self._state
-        if state.pods_of(*PUBLISHER_COMPONENTS) or state.placed_publisher is not None:
+        if state.has_publisher:
             return Stage.STOPPING_PUBLISHER
         if state.current is None or state.intent == "Observe" or state.current.publisher.run_by is not RunBy.DAEMON_SET:
             return None
         if state.current.publisher.interface is Interface.DRA:
             return Stage.DELETING_SLICES if self._snapshot.slices_of(state.name) else None
+        if state.node.labels.get(operands.PLUGIN) == "true":  # the GPU Operator's plugin goes with its other pods
+            return None
         return Stage.AWAITING_KUBELET if state.node.allocatable.get(resources.NVIDIA_GPU, "0") != "0" else None
 
     def _release_stage(self) -> Stage | None:
@@ -129,7 +152,7 @@ class PendingChange:
         state, desired = self._state, self._state.desired
         if desired is None or (desired is state.current and state.intent != "Observe"):
             return None
-        if takeover.active_operands(state.node.labels, desired):
+        if takeover.active_operands(state.node, desired, self._snapshot):
             return Stage.OPTING_OUT_OF_OPERATOR
         if self.remaining_operands:
             return Stage.STOPPING_OPERANDS

@@ -60,7 +60,8 @@ class Transition:
             self._frozen = True
             assessed = self._assess(NodeStatus("failed", assessed.reason, assessed.message))
         self._change, self.status = assessed
-        has_work = bool(self._change.cost or self._change.old_agents or self._change.failed_pods)
+        change = self._change
+        has_work = bool(change.cost or change.old_agents or change.failed_pods or change.hands_plugin_over)
         self.needs_turn = has_work and state.reachable and not state.changing
 
     def decide(self, *, admitted: bool) -> Decision:
@@ -125,7 +126,7 @@ class Transition:
             return Decision(self._replacing_agent(), _deletes(old_agents)) if admitted else Decision(self.status, [])
         may_be_in_use = (
             self.driver_restarts
-            or takeover.active_operands(state.node.labels, desired)
+            or takeover.active_operands(state.node, desired, self._snapshot)
             or state.placed_driver not in (None, desired.driver_daemon_set)
             or state.placed_publisher not in (None, desired.publisher_daemon_set)
         )
@@ -146,6 +147,10 @@ class Transition:
                 driver = any(pod.component == "driver" for pod in pods)
                 status = self._awaiting(Reason.DRIVER_LEAVING if driver else Reason.PUBLISHER_LEAVING, _names(pods))
                 return Decision(status, self._take_turn(gpu_node) + _deletes(pods))
+            case Stage.HANDING_PLUGIN_OVER:
+                leaving = _names(state.pods_of(*PUBLISHER_COMPONENTS)) or [f"the kubelet's {resources.NVIDIA_GPU}"]
+                status = self._awaiting(Reason.PUBLISHER_LEAVING, leaving)
+                return Decision(status, self._take_turn(gpu_node) or self._label("Serve", hand_over=True))
             case Stage.STARTING_DRAIN:
                 intent: Intent = "Drain" if gpu_node.intent == "Serve" else gpu_node.intent
                 return _under_way(Reason.DRAINING, [*self._label(intent), self._respecify(gpu_node, intent)])
@@ -209,16 +214,21 @@ class Transition:
             "replace", gpu_node, gpu_node.replacement({"pool": pool or gpu_node.pool, "intent": intent}, annotations)
         )
 
-    def _label(self, intent: Intent, opt_out_for: ResolvedPool | None = None) -> list[Write]:
+    def _label(
+        self, intent: Intent, opt_out_for: ResolvedPool | None = None, *, hand_over: bool = False
+    ) -> list[Write]:
         current = self.state.current
         if current is None:  # a spec that this release cannot read can still be drained and released
             if intent == "Serve":
                 return []
             current = resolve_stored(bare_pool(self.state.pool_name))
         ready = intent == "Serve" and self.status.state == "ready"
-        opt_out_for = opt_out_for or (current if intent == "Serve" else None)
+        # The operands that a container pool keeps must let go of our driver before it can leave.
+        holds_driver = current.driver_daemon_set is not None and current.plan.primary.workload == "container"
+        if intent == "Serve" or (intent == "Release" and holds_driver):
+            opt_out_for = opt_out_for or current
         return labels_and_taints.update(
-            self.state, current, intent, self._snapshot, ready=ready, opt_out_for=opt_out_for
+            self.state, current, intent, self._snapshot, ready=ready, opt_out_for=opt_out_for, hand_over=hand_over
         )
 
 

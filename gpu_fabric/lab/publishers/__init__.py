@@ -1,1 +1,1 @@
-"""Stand-ins for the pods of NVIDIA's DRA driver and device plugin, on a simulated host."""
+"""Stand-ins for the pods of NVIDIA's DRA driver, device plugin and GPU Operator, on a simulated host."""

@@ -1,4 +1,4 @@
-"""NVIDIA's DRA driver, as far as publishing goes: it prepares no claim, so it binds nothing."""
+"""NVIDIA's DRA driver, as far as publishing goes. It refuses a claim that it could not prepare, and binds nothing."""
 
 import os
 import select
@@ -14,11 +14,12 @@ from gpu_fabric.fabric.module_map import parse_query
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.lab.publishers.dra_process import SOCKET, DraProcess
 from gpu_fabric.lab.publishers.slices import resource_slice
 from gpu_fabric.spec import versions
 from gpu_fabric.spec.resources import DRA_DRIVER
 
-_SOCKETS = (f"var/lib/kubelet/plugins_registry/{DRA_DRIVER}-reg.sock", f"var/lib/kubelet/plugins/{DRA_DRIVER}/dra.sock")
+_SOCKETS = (f"var/lib/kubelet/plugins_registry/{DRA_DRIVER}-reg.sock", SOCKET)
 _RESYNC_SECONDS = 2.0
 
 
@@ -66,12 +67,14 @@ def _serve(host: SimulatedHost) -> None:
     if node is None:
         sys.exit("the node has gone")
     servers = [_listen(host.path(path)) for path in _SOCKETS]
-    while True:
-        _publish(api, resource_slice(node, host, gates, module_ids, partitions))
-        due = time.monotonic() + _RESYNC_SECONDS
-        while (left := due - time.monotonic()) > 0:
-            for server in select.select(servers, [], [], left)[0]:
-                server.accept()[0].close()
+    passthrough = versions.PASSTHROUGH_GATE in gates
+    with DraProcess(host, driver.root, os.environ["LAB_POD_UID"], passthrough=passthrough) as process:
+        while True:
+            _publish(api, resource_slice(node, host, gates, module_ids, partitions))
+            due = time.monotonic() + _RESYNC_SECONDS
+            while (left := due - time.monotonic()) > 0:
+                for server in select.select(servers, [], [], left)[0]:
+                    process.answer(server.accept()[0])
 
 
 def main() -> None:

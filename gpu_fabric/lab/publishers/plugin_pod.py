@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.lab.publishers import operands
 from gpu_fabric.lab.publishers.slices import gpu_uuid
 from gpu_fabric.publish.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
@@ -21,7 +22,9 @@ class _AnyGpus:
         return list(dict.fromkeys([*required, *available]))[:size]
 
     def allocate(self, resource: str, ids: Sequence[str]) -> ContainerAllocateResponse:
-        nodes = [f"/dev/nvidia{self._minors[gpu]}" for gpu in ids]
+        if "cdi-cri" in os.environ.get("DEVICE_LIST_STRATEGY", ""):
+            return allocate_response(cdi_devices=[f"k8s.device-plugin.nvidia.com/gpu={gpu}" for gpu in ids])
+        nodes = [f"/dev/nvidia{self._minors[gpu]}" for gpu in ids if os.environ.get("PASS_DEVICE_SPECS") == "true"]
         return allocate_response(envs={"NVIDIA_VISIBLE_DEVICES": ",".join(ids)}, nodes=nodes)
 
     def pre_start(self, resource: str, ids: Sequence[str]) -> None:
@@ -34,6 +37,8 @@ def main() -> None:
     host = SimulatedHost(os.environ["LAB_HOST_ROOT"])
     if not host.is_loaded("nvidia"):
         sys.exit("NVML cannot start: NVIDIA's driver is not loaded")
+    if operands.has_toolkit(host) and not os.environ["LAB_RUNTIME_CLASS"]:
+        sys.exit("NVML is not in this container: NVIDIA's runtime is not the default")
     drivers = host.drivers()
     minors = {
         gpu_uuid(host, gpu.address): minor

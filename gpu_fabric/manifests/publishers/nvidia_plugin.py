@@ -24,7 +24,7 @@ def plugin_objects(pool: PoolSpec, options: DeploymentOptions) -> dict[str, Obje
 
 def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
     name, settings = NVIDIA_PLUGIN.daemon_set_name(pool.name), pool.device_plugin
-    container = {
+    container: Object = {
         "name": "device-plugin",
         "image": settings.nvidia_image,
         # By default it idles when NVML is missing, and would look healthy while offering nothing.
@@ -37,6 +37,9 @@ def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
         },
         "volumeMounts": [{"name": "sockets", "mountPath": _SOCKETS}],
     }
+    if settings.pass_device_specs:
+        container["env"].append({"name": "PASS_DEVICE_SPECS", "value": "true"})
+        container["securityContext"] = {"privileged": True}  # as NVIDIA's own manifest for this setting
     pod: Object = {
         "serviceAccountName": name,
         "automountServiceAccountToken": False,
