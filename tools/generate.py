@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import editor_schema, kubelet_stubs, package_schema, python_args, reasons, reference
+from tools import editor_schema, kubelet_stubs, package_schema, python_args, reasons, reference, support_table
 
 _ROOT = Path(__file__).parent.parent
 
@@ -27,6 +27,7 @@ def generated() -> dict[str, str]:
         "components/pulumi_gpu_fabric/schema.json": _json(package_schema.render()),
         "docs/reasons.md": reasons.render(),
         "docs/reference.md": reference.render(),
+        "docs/support-table.md": support_table.render(),
         "schemas/cluster.schema.json": _json(editor_schema.render()),
         **kubelet_stubs.render(),
     }

@@ -56,11 +56,12 @@ class Agent:
             pod=identity.pod,
             patch_status=self._patch_node_status,
             read_status=self._node_status,
+            kubelet_version=self._kubelet_version,
             wake=self._wake.set,
         )
         own = f"metadata.name={identity.node}"
         self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, clock=host.clock, fieldSelector=own)
-        self._own_node = Informer(api, kinds.NODE, lambda: None, trim=_resources, clock=host.clock, fieldSelector=own)
+        self._own_node = Informer(api, kinds.NODE, lambda: None, trim=_own_node, clock=host.clock, fieldSelector=own)
         self.metrics = AgentMetrics(identity.node, lambda: self._status, lambda: self._lost_nvlink)
 
     @property
@@ -175,17 +176,24 @@ class Agent:
         self._own_node.remember(self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status"))
 
     def _node_status(self) -> Object | None:
-        resources = self._own_node.get(self._identity.node) if self._own_node.current else None
-        return resources._asdict() if resources else None
+        node = self._own_node.get(self._identity.node) if self._own_node.current else None
+        return {"capacity": node.capacity, "allocatable": node.allocatable} if node else None
+
+    def _kubelet_version(self) -> str:
+        node = self._own_node.get(self._identity.node)
+        return node.kubelet_version if node else ""
 
 
-class _Resources(NamedTuple):
+class _OwnNode(NamedTuple):
     capacity: Object
     allocatable: Object
+    kubelet_version: str
 
 
-def _resources(node: Object) -> _Resources:
-    return _Resources(*(node.get("status", {}).get(part, {}) for part in _Resources._fields))
+def _own_node(node: Object) -> _OwnNode:
+    status = node.get("status", {})
+    version = status.get("nodeInfo", {}).get("kubeletVersion", "")
+    return _OwnNode(status.get("capacity", {}), status.get("allocatable", {}), version)
 
 
 def _understood(spec: Object) -> GpuNodeSpec:

@@ -18,6 +18,7 @@ from gpu_fabric.agent.steps.host import CheckHost
 from gpu_fabric.agent.steps.identify import Identify
 from gpu_fabric.agent.steps.publish import Publish
 from gpu_fabric.agent.steps.rivals import CheckRivals
+from gpu_fabric.agent.steps.support import CheckSupport
 from gpu_fabric.agent.steps.validate import CheckFabric, Validate
 from gpu_fabric.agent.steps.workloads import Drain, ListWorkloads
 from gpu_fabric.api.gpu_node import GpuNodeSpec, Intent, Phase
@@ -78,6 +79,7 @@ class Node:
         patch_status: PatchStatus,
         wake: Callable[[], None],
         read_status: ReadStatus = lambda: None,
+        kubelet_version: Callable[[], str] = lambda: "",
     ) -> None:
         self._host = host
         self._binder = pci.Binder(host, state_dir)
@@ -89,13 +91,16 @@ class Node:
         self._roster = Roster(host, state_dir)
         self._holders = Holders(host, self.publishing)
         self._check_health = CheckHealth(self._roster, self._holders)
+        check_support = CheckSupport(self.publishing, kubelet_version)
         self._steps = (
             self._check_health,
             CheckHost(),
+            check_support,
             CheckRivals(self.publishing),
             self._prepare_fabric,
             Identify(self._roster),
             Bind(self._binder),
+            check_support,  # again, since cdevs show only now. The first explains a step that never gets here
             CheckFabric(self.fabric),
             Validate(self.fabric, self.publishing),
             Publish(self.publishing, self.fabric),

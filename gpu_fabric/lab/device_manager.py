@@ -69,6 +69,7 @@ class DeviceManager:
     def __init__(
         self, host_root: Path, on_change: Callable[[], None] = lambda: None, clock: Clock | None = None
     ) -> None:
+        self.serves_get = True  # the feature gate KubeletPodResourcesGet
         self._root = host_root
         self._clock = clock or Clock()
         self._on_change = on_change
@@ -92,6 +93,7 @@ class DeviceManager:
         self._forgetful_until = self._clock.monotonic() + _FORGETFUL_SECONDS if self._pods else 0.0
         lister = [
             lister_methods.LIST.served_by(self._list),
+            lister_methods.GET.served_by(self._get),
             lister_methods.GET_ALLOCATABLE_RESOURCES.served_by(self._list_healthy),
         ]
         self._servers = [
@@ -260,6 +262,19 @@ class DeviceManager:
             return lister_api.ListPodResourcesResponse(
                 pod_resources=() if forgetful else map(_listed, self._pods.values())
             )
+
+    def _get(
+        self, request: lister_api.GetPodResourcesRequest, context: grpc.ServicerContext
+    ) -> lister_api.GetPodResourcesResponse:
+        name, namespace = request.pod_name, request.pod_namespace
+        with self._lock:
+            self._limit_rate(context)
+            if not self.serves_get:
+                context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
+            found = [pod for pod in map(_listed, self._pods.values()) if (pod.name, pod.namespace) == (name, namespace)]
+            if not found:
+                context.abort(grpc.StatusCode.UNKNOWN, f"pod {name} in namespace {namespace} not found")
+            return lister_api.GetPodResourcesResponse(pod_resources=found[0])
 
     def _list_healthy(self, _request: object, context: grpc.ServicerContext) -> lister_api.AllocatableResourcesResponse:
         with self._lock:

@@ -13,6 +13,7 @@ from gpu_fabric.spec.boot.missing import without_given
 from gpu_fabric.spec.needs import Needs, needs_of
 from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.rules import node_image as node_image_rules
+from gpu_fabric.spec.support import table as support
 
 EC2_LIMIT_BYTES = 16 * 1024
 
@@ -66,6 +67,7 @@ def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
         merger.warn((), "the user data is empty, so nothing was merged")
     if image.os == "al2023" or (image.variant or "").startswith("aws-"):
         check_ec2_limit(rendered.text)
+    of_system = [warning for warning in support.warnings(needs.pool) if warning.path[0] == "nodeImage"]
     return NodeImage(
         **vars(rendered),
         os=image.os,
@@ -73,7 +75,7 @@ def render_needs(needs: Needs, user_data: UserData | None) -> NodeImage:
         modules=list(needs.modules),
         labels=dict(needs.labels),
         taints=[taint.to_data() for taint in needs.taints],
-        warnings=[*node_image_rules.warnings(needs.pool, given), *merger.warnings, *verdict.warnings],
+        warnings=[*of_system, *node_image_rules.warnings(needs.pool, given), *merger.warnings, *verdict.warnings],
     )
 
 

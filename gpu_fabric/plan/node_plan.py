@@ -6,6 +6,7 @@ from typing import Literal
 from gpu_fabric.plan.dra import DraPlan
 from gpu_fabric.plan.marked_values import MarkedValue
 from gpu_fabric.plan.publishers import PublisherTraits
+from gpu_fabric.plan.support import SupportPlan
 from gpu_fabric.spec.base.marks import OnChange
 from gpu_fabric.spec.fabric import FabricManagerSettings, FabricMode
 from gpu_fabric.spec.pool_keys import DeviceSelection
@@ -48,6 +49,7 @@ class NodePlan:
     pool: str
     groups: tuple[GpuGroup, ...]
     fabric: FabricPlan | None
+    support: SupportPlan = field(compare=False, repr=False)  # it only reads the node
     values: tuple[MarkedValue, ...] = ()  # of the keys that are compared as they were written
 
     @property

@@ -4,6 +4,7 @@ from gpu_fabric.plan.dra import resolve_dra
 from gpu_fabric.plan.marked_values import marked_values
 from gpu_fabric.plan.node_plan import FabricPlan, GpuGroup, NodePlan
 from gpu_fabric.plan.publishers import NVIDIA_DRA, PUBLISHERS, Interface, RunBy
+from gpu_fabric.plan.support import SupportPlan
 from gpu_fabric.spec import resources, roles
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.pool_keys import PoolKeys
@@ -18,7 +19,7 @@ def resolve(pool: PoolKeys) -> NodePlan:
         "fabric_manager": fabric is not None,
     }
     unused = [section for section, used in in_effect.items() if not used]
-    return NodePlan(pool.name, (group,), fabric, tuple(marked_values(pool, unused)))
+    return NodePlan(pool.name, (group,), fabric, SupportPlan(pool), tuple(marked_values(pool, unused)))
 
 
 def driver_daemon_set_name(pool_name: str, settings: FabricManagerSettings | None) -> str | None:

@@ -124,6 +124,14 @@ class Publishing:
         selection = pci.Selection(group.devices.ids or (), group.devices.addresses or (), nvswitches=True)
         return find_workloads(self._services, self._own.values(), inventory, pci.select(inventory, selection).addresses)
 
+    def claimed(self) -> int | None:
+        """How many devices of NVIDIA's DRA driver pods have, by the kubelet's last list. None without one."""
+        pods = self._services.kubelet.last
+        return len({each for pod in pods.pods for each in pod.claimed if each[0] == DRA_DRIVER}) if pods else None
+
+    def kubelet_refuses_get(self) -> bool:
+        return self._services.kubelet.refuses_get()
+
     def held(self) -> set[str]:
         return {address for grant in self.grants() for address in grant.addresses}
 
@@ -158,9 +166,8 @@ class Publishing:
                 return audit.of_grants(board, services.users, accounted), []
         if group.publisher.interface is not Interface.DRA:
             return [], []  # partitions are activated by hand, before anything holds them
-        pods = services.kubelet.last
-        claimed = {each for pod in (pods.pods if pods else ()) for each in pod.claimed if each[0] == DRA_DRIVER}
-        unclaimed = audit.of_dra_claims(services.host, inventory, board, len(claimed)) if pods else []
+        claimed = self.claimed()
+        unclaimed = [] if claimed is None else audit.of_dra_claims(services.host, inventory, board, claimed)
         return unclaimed, audit.stranded(board, services.users)
 
     def _withdraw(self, board: Board | None, *, but: NodePublisher | None) -> Outcome:

@@ -99,7 +99,7 @@ def test_a_cordon_waits_for_a_vm_outside_any_pod(serving):
 
 
 def test_a_cordon_at_an_unknown_address_is_a_warning(serving):
-    node = serving(None, "gh200")
+    node = serving(pool(None, {"devices": {"ids": ["10de:2342"]}}), "gh200")
     assert node.declare(cordons={"0000:ee:00.0": "", "nonsense": ""}) == "Ready"
     assert [each.split()[1] for each in node.warnings] == ["0000:ee:00.0", "nonsense"]
 

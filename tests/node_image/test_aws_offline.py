@@ -56,8 +56,8 @@ def test_the_limit_is_exact_and_is_warned_of_early():
         )
         return aws.managed_node_group(pool("bottlerocket"), "g7.metal", user_data={"settings": {"motd": "x" * spare}})
 
-    assert not sized(12_288).image.warnings
-    assert "with what EKS adds" in str(sized(16_384).image.warnings[0])
+    assert "with what EKS adds" not in str(sized(12_288).image.warnings)
+    assert "with what EKS adds" in str(sized(16_384).image.warnings)
     with pytest.raises(SpecError, match="is 16385 bytes"):
         sized(16_385)
 

@@ -101,7 +101,7 @@ def test_the_hostname_override_is_written_only_when_set():
 def test_a_standard_variant_has_no_driver():
     standard = {"variant": "aws-k8s-1.34"}
     assert "has no NVIDIA driver" in warnings(pool("bottlerocket", standard, **DRA))
-    assert not warnings(pool("bottlerocket", standard))
+    assert "NVIDIA driver" not in warnings(pool("bottlerocket", standard))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def run(tmp_path):
 def test_standard_output_holds_only_the_user_data(run):
     done = run("--pool", "Rocket", "--user-data", "-", stdin="settings.motd = 'grüße'\r\n".encode("utf-16"))
     assert (done.exit_code, done.stdout) == (0, render(POOLS[0], {"settings": {"motd": "grüße"}}).text)
-    assert done.stderr.startswith("warning: nodeImage.version: is unset")
+    assert "warning: nodeImage.version: is unset" in done.stderr
 
 
 def test_asking_for_both_publishers_is_warned_of(run):

@@ -174,7 +174,7 @@ def test_no_audio_warning_where_no_card_has_audio_or_none_is_rebound(keys):
 
 @pytest.mark.parametrize("pci_id", ["10de:27b8", "10de:20f1", "10de:20b5", "10de:2348", "10de:20f3"])
 def test_naming_a_card_without_audio_silences_the_audio_warning(pci_id):
-    assert warned(dra_pool(devices={"ids": [pci_id]}), "dra") == []
+    assert warned(dra_pool(devices={"ids": [pci_id]}), "dra", "version") == []
 
 
 def test_one_unknown_card_keeps_the_audio_warning():

@@ -43,6 +43,7 @@ class SimulatedHost(BreakableHost):
         tree.put(root / LAB_FOLDER / "state.json", json.dumps(vars(State(iommu, nvidia_driver, list(vfio_ids)))))
         tree.put(root / LAB_FOLDER / "writes.jsonl")
         tree.install(root, [module for module in MODULES if nvidia_driver or module != "nvidia"])
+        tree.put(root / "usr/bin/fuser")
         host = cls(root)
         host.reboot()
         return host

@@ -19,6 +19,7 @@ _CALL_SECONDS = 3.0
 # A restarted kubelet answers with no pods, then for a moment with only some.
 SETTLE_SECONDS = 2.0
 _RATE_LIMIT_DELAYS = (0.02, 0.05, 0.1)
+_GET_DISABLED = "PodResources API Get method disabled"  # it has no code of its own
 
 _Request = TypeVar("_Request", bound=Message)
 _Response = TypeVar("_Response", bound=Message)
@@ -82,6 +83,17 @@ class PodResourcesClient:
             return _by_resource(
                 self._call(methods.GET_ALLOCATABLE_RESOURCES, api.AllocatableResourcesRequest()).devices
             )
+
+    def refuses_get(self) -> bool:
+        """Whether the kubelet has turned off the call `Get`, which Kata makes. False while it does not say so."""
+        namespace, _, name = self._own_pod.partition("/")
+        with self._lock:
+            try:
+                self._call(methods.GET, api.GetPodResourcesRequest(pod_name=name, pod_namespace=namespace))
+            except KubeletError as error:
+                cause = error.__cause__
+                return isinstance(cause, grpc.RpcError) and _GET_DISABLED in (cause.details() or "")
+        return False
 
     def close(self) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from gpu_fabric.spec.pool_keys import PoolKeys
 
 def problems(pool: PoolKeys) -> Iterator[Problem]:
     if (image := pool.node_image) is not None:
-        for check in (_labels, _kernel_arguments, _pinned_ids, _bottlerocket_release, _limits_of_the_system):
+        for check in (_labels, _kernel_arguments, _pinned_ids, _startup_taint):
             yield from (problem.under("nodeImage") for problem in check(pool, image))
 
 
@@ -72,28 +72,7 @@ def _pinned_ids(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
             yield Problem(("vfioIds",), fix, pci_id)
 
 
-def _bottlerocket_release(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
-    if image.os != "bottlerocket":
-        return
-    publisher = roles.publisher(pool)
-    if publisher == "host-dra":
-        first, lack = needs.BOTTLEROCKET_DRA_SWITCH, "has no DRA driver of its own"
-        if (image.kubernetes_version or (0, 0)) < needs.BOTTLEROCKET_DRA_KUBERNETES:
-            oldest = f"Kubernetes {release(needs.BOTTLEROCKET_DRA_KUBERNETES)} (Bottlerocket {release(first)})"
-            fix = f"{lack}; use a variant for {oldest} or later, or the device plugin"
-            yield Problem(("variant",), fix, image.variant)
-    elif image.has_host_publishers and publisher != "host-device-plugin":
-        first, lack = needs.BOTTLEROCKET_PLUGIN_SWITCH, "cannot turn off the image's own NVIDIA device plugin"
-    else:
-        first, lack = needs.BOTTLEROCKET_MODULE_AUTOLOAD, "lacks the settings for loading kernel modules at boot"
-    if not image.is_at_least(*first):
-        yield Problem(("version",), f"{lack}; use Bottlerocket {release(first)} or later", image.version)
-
-
-def _limits_of_the_system(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
-    if image.os == "talos" and image.cpu == "grace" and roles.binder(pool) != "none":
-        fix = "needs the module nvgrace_gpu_vfio_pci for passthrough, which Talos lacks; use ubuntu or rhel"
-        yield Problem(("cpu",), fix, image.cpu)
+def _startup_taint(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
     if image.startup_taint and not needs.can_taint(image):
         fix = f"needs OpenShift {release(needs.OPENSHIFT_KUBELET_DROP_INS)} or later; upgrade, or remove it"
         yield Problem(("startupTaint",), fix, True)
@@ -111,15 +90,9 @@ def _assumptions(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
 
 
 def _surprises(pool: PoolKeys, image: NodeImageSettings) -> Iterator[Problem]:
-    driverless = not image.is_nvidia_variant and image.os in ("bottlerocket", "al2023")
-    if driverless and needs.needs_nvidia_driver(pool) and roles.driver_source(pool) == "host":
-        advice = "has no NVIDIA driver, which this pool needs; use an NVIDIA variant, unless your own build adds one"
-        yield Problem(("variant",), advice, image.variant or "standard")
     if image.has_host_publishers and image.pinned_gpu_ids:
         advice = "may stop the boot if it leaves NVIDIA's driver no GPU; for pinned GPUs use a standard variant"
         yield Problem(("vfioIds",), advice, list(image.pinned_gpu_ids))
-    if image.os == "bottlerocket" and image.cpu == "grace" and roles.binder(pool) != "none":
-        yield Problem(("cpu",), "needs the module nvgrace_gpu_vfio_pci; check that your build has it", image.cpu)
     if image.os == "bottlerocket" and image.iommu_passthrough is not None:
         advice = "has no effect: the kernel reads it before it reads Bottlerocket's arguments"
         yield Problem(("iommuPassthrough",), advice, image.iommu_passthrough)

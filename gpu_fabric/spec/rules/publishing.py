@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from gpu_fabric import hardware
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import resources, roles, versions
 from gpu_fabric.spec.pool_keys import PoolKeys
 from gpu_fabric.spec.publishing import BOARD_GPUS, DraSettings
 
-_NVIDIA_PLUGIN_KEYS = ("version", "image", "runtimeClassName")
+_NVIDIA_PLUGIN_KEYS = ("version", "image", "runtimeClassName", "passDeviceSpecs")
 _DRA_DEPLOYMENT_KEYS = ("version", "image", "driverRoot", "featureGates")
 
 
@@ -57,15 +56,6 @@ def _nvidia_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
 
 
 def _dra_problems(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
-    if pool.workload == "kata":
-        fix = (
-            "cannot serve the workload kata: Kata's runtime reads only what a device plugin has allocated; "
-            "remove devicePlugin.enabled: false, or use the workload kubevirt"
-        )
-        yield Problem(("dra", "enabled"), fix, True)
-    if roles.fabric_mode(pool) == "shared-nvswitch" and versions.PARTITION_GATE not in dra.release.gates:
-        fix = f"knows no partitions, which the mode shared-nvswitch needs; use {versions.DEFAULT_DRA_VERSION} or later"
-        yield Problem(("dra", "version"), fix, dra.driver_version)
     if pool.workload == "container":
         if pool.devices.ids:
             fix = "cannot be honoured: the DRA driver gives no PCI ID for a container's GPU; use devices.addresses"
@@ -98,12 +88,8 @@ def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
     if publisher != "nvidia-device-plugin":
         why = "the OS runs its own device plugin" if pool.workload == "container" else "it is for container pools"
         yield from _unused("devicePlugin", plugin.to_data(), _NVIDIA_PLUGIN_KEYS, why)
-    elif pool.fabric_manager is not None and pool.fabric_manager.driver_source == "container":
-        advice = (
-            "needs the NVIDIA Container Toolkit, which gpu-fabric does not install; "
-            "install it on the nodes with the driver root /run/nvidia/driver, or publish through DRA"
-        )
-        yield Problem(("devicePlugin",), advice)
+    if publisher != "device-plugin":
+        yield from _unused("devicePlugin", plugin.to_data(), ("numaHints",), "it is for our own plugin, in VM pools")
     if publisher == "device-plugin" and plugin.resource_name == resources.NVIDIA_GPU:
         advice = "is what ordinary GPU containers ask for, and they cannot use a GPU on vfio; choose another name"
         yield Problem(("devicePlugin", "resourceName"), advice, plugin.resource_name)
@@ -127,31 +113,6 @@ def _dra_warnings(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
     if tagged and versions.minor_of(tagged) != versions.minor_of(dra.driver_version):
         advice = f"is tagged {tagged}, but gets the settings of version {dra.driver_version}; make the two agree"
         yield Problem(("dra", "image"), advice, dra.image)
-    if pool.workload != "container" and _may_have_audio(pool):
-        yield from _audio_warnings(pool, dra)
-
-
-def _audio_warnings(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:
-    silence = "For cards with no other functions, naming their devices.ids silences this"
-    if dra.release.unbinds_audio:
-        advice = (
-            "takes a display card's audio function off its driver when a VM starts, and leaves it driverless; "
-            f"use v0.4.1 with that function in nodeImage.vfioIds, or the device plugin. {silence}"
-        )
-        yield Problem(("dra", "version"), advice, dra.driver_version)
-    elif pool.node_image is None or not pool.node_image.vfio_ids:
-        advice = (
-            "binds only the GPU function, so no VM starts while a card's audio or USB function has a host driver; "
-            f"list those functions in nodeImage.vfioIds, or use the device plugin. {silence}"
-        )
-        yield Problem(("dra", "version"), advice, dra.driver_version)
-
-
-def _may_have_audio(pool: PoolKeys) -> bool:
-    if roles.fabric_mode(pool) == "shared-nvswitch":
-        return False
-    ids = pool.devices.ids
-    return not ids or any(pci_id not in hardware.GPUS or hardware.GPUS[pci_id].audio for pci_id in ids)
 
 
 def _unused(section: str, given: dict[str, object], keys: tuple[str, ...], why: str) -> Iterator[Problem]:

@@ -20,10 +20,14 @@ DESCRIPTOR = _POOL.AddSerializedFile(
     b'\x01(\tR\ndriverName\x12\x1b\n\tpool_name\x18\x03 \x01(\tR\x08poolName\x12\x1f\n\x0bdevice_name\x18\x04 \x01('
     b'\tR\ndeviceName"\x1f\n\tCDIDevice\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name"\x1d\n\x1bAllocatableRes'
     b'ourcesRequest"N\n\x1cAllocatableResourcesResponse\x12.\n\x07devices\x18\x01 \x03(\x0b2\x14'
-    b'.v1.ContainerDevicesR\x07devices2\xb5\x01\n\x12PodResourcesLister\x12A\n\x04List\x12\x1b.v'
-    b'1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAl'
-    b'locatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.Allocat'
-    b'ableResourcesResponseb\x06proto3'
+    b'.v1.ContainerDevicesR\x07devices"X\n\x16GetPodResourcesRequest\x12\x19\n\x08pod_n'
+    b'ame\x18\x01 \x01(\tR\x07podName\x12#\n\rpod_namespace\x18\x02 \x01(\tR\x0cpodNamespace"P\n\x17GetPo'
+    b'dResourcesResponse\x125\n\rpod_resources\x18\x01 \x01(\x0b2\x10.v1.PodResourcesR\x0cpod'
+    b'Resources2\xf5\x01\n\x12PodResourcesLister\x12A\n\x04List\x12\x1b.v1.ListPodResourcesRe'
+    b'quest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f'
+    b'.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesRespons'
+    b'e\x12>\n\x03Get\x12\x1a.v1.GetPodResourcesRequest\x1a\x1b.v1.GetPodResourcesRespons'
+    b'eb\x06proto3'
 )
 
 ListPodResourcesRequest = GetMessageClass(DESCRIPTOR.message_types_by_name["ListPodResourcesRequest"])
@@ -36,3 +40,5 @@ ClaimResource = GetMessageClass(DESCRIPTOR.message_types_by_name["ClaimResource"
 CDIDevice = GetMessageClass(DESCRIPTOR.message_types_by_name["CDIDevice"])
 AllocatableResourcesRequest = GetMessageClass(DESCRIPTOR.message_types_by_name["AllocatableResourcesRequest"])
 AllocatableResourcesResponse = GetMessageClass(DESCRIPTOR.message_types_by_name["AllocatableResourcesResponse"])
+GetPodResourcesRequest = GetMessageClass(DESCRIPTOR.message_types_by_name["GetPodResourcesRequest"])
+GetPodResourcesResponse = GetMessageClass(DESCRIPTOR.message_types_by_name["GetPodResourcesResponse"])

@@ -1,0 +1,1 @@
+"""The support table: what upstream software can run. docs/support-table.md is made from it."""
