@@ -1,16 +1,8 @@
-# Bottlerocket on EKS: bare-metal nodes for VMs, beside nodes whose own device plugin serves containers.
-# User data: gpu-fabric node-image stacks/Pulumi.bottlerocket.yaml --pool vms
+# Bottlerocket on EKS, whose own device plugin serves containers. For VMs, see Pulumi.al2023.yaml and Pulumi.ci.yaml.
+# User data: gpu-fabric node-image stacks/Pulumi.bottlerocket.yaml
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:pools:
-    - name: vms
-      nodeSelector:
-        example.com/pool: vms
-      nodeImage:
-        os: bottlerocket
-        variant: aws-k8s-1.34-nvidia
-        version: "1.66.0"
-        cpu: intel
     - name: containers
       nodeSelector:
         example.com/pool: containers

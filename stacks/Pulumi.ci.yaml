@@ -8,7 +8,6 @@ config:
       nodeSelector:
         example.com/pool: metal
       nodeImage:
-        os: bottlerocket
-        variant: aws-k8s-1.34
-        version: "1.66.0"
+        os: al2023
+        variant: standard
         cpu: intel

@@ -1,5 +1,6 @@
 # Ordinary GPU containers: one pool through NVIDIA's device plugin, and one through its DRA driver.
 # The nodes have NVIDIA's driver installed, and those of the first pool its Container Toolkit too.
+# The second needs Kubernetes 1.34.2, and idle GPUs on nvidia.
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:pools:

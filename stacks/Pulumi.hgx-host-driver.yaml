@@ -1,4 +1,5 @@
 # HGX boards shared between VMs, on nodes whose image has NVIDIA's driver, nvidia-fabricmanager and its -dev package.
+# Needs boards of eight GPUs, which have NVSwitches.
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:pools:
@@ -7,8 +8,6 @@ config:
         example.com/pool: hgx
       fabricManager:
         mode: shared-nvswitch
-        failureModes:
-          nvswitch: disable-switch
         logLevel: warning
         extraConfig:
           LOG_USE_SYSLOG: "1"

@@ -1,5 +1,6 @@
 # HGX boards shared between VMs of 1, 2, 4 or 8 GPUs, each with NVLink.
 # The node image has no NVIDIA driver: gpu-fabric deploys it, with Fabric Manager.
+# Needs boards of eight GPUs, which have NVSwitches.
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:pools:

@@ -1,5 +1,6 @@
 # KubeVirt VMs on HGX boards with AMD CPUs, on Ubuntu with kubeadm. Each VM gets one NVLink partition.
 # User data: gpu-fabric node-image stacks/Pulumi.ubuntu.yaml --user-data join.yaml
+# Needs boards of eight GPUs, which have NVSwitches.
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:pools:

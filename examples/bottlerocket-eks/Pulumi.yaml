@@ -1,5 +1,5 @@
 name: bottlerocket-eks
-description: One pool gives both the arguments of its EKS nodes and the objects in the cluster
+description: Bottlerocket nodes on EKS whose own DRA driver serves containers
 runtime:
   name: python
   options:

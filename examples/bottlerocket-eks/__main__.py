@@ -1,4 +1,7 @@
-"""VMs on g4dn.metal with Bottlerocket. docs/aws.md shows the exported arguments going into pulumi_aws."""
+"""Containers on Bottlerocket, through the host's own DRA driver. For VMs on EKS, see ../al2023-eks.
+
+Needs Kubernetes 1.34.2, and idle GPUs on nvidia, where this variant leaves them.
+"""
 
 import pulumi
 
@@ -8,14 +11,17 @@ from pulumi_gpu_fabric import GpuPassthroughCluster
 config = pulumi.Config()
 
 pool = {
-    "name": "t4",
-    "node_selector": {"example.com/pool": "t4"},
-    "node_image": {"os": "bottlerocket", "variant": "aws-k8s-1.34-nvidia", "version": "1.66.0", "cpu": "intel"},
+    "name": "l4",
+    "node_selector": {"example.com/pool": "l4"},
+    "workload": "container",
+    "device_plugin": {"enabled": False},
+    "dra": {"enabled": True},
+    "node_image": {"os": "bottlerocket", "variant": "aws-k8s-1.34-nvidia", "version": "1.66.0"},
 }
 
 nodes = aws.managed_node_group(
     pool,
-    "g4dn.metal",
+    "g6.xlarge",
     user_data={"settings": {"kubernetes": {"max-pods": 110}}},
     look_up=config.require_bool("lookUp"),
 )

@@ -1,3 +1,4 @@
+# Needs boards of eight GPUs, which have NVSwitches.
 name: gpu-fabric-yaml
 description: HGX boards shared between VMs, declared in Pulumi YAML.
 runtime: yaml

@@ -10,7 +10,9 @@ from tests.compatibility import command
 from tests.compatibility.release import ROOT
 
 FOLDER = Path(__file__).with_name("golden")
-STACKS = {path.name.split(".")[1]: path for path in sorted(ROOT.glob("stacks/Pulumi.*.yaml"))}
+# declarations/ keeps the released stack files that have changed since.
+_FILES = [*sorted(ROOT.glob("stacks/Pulumi.*.yaml")), *sorted(FOLDER.parent.glob("declarations/Pulumi.*.yaml"))]
+STACKS = {path.name.split(".")[1]: path for path in _FILES}
 
 _PINNED_PODS = ("driver", "dra-driver", "device-plugin")
 

@@ -85,7 +85,11 @@ def test_up_and_destroy_with_state_in_s3_and_secrets_under_kms(lab, aws, tmp_pat
 
 @pytest.mark.parametrize(
     ("example", "output", "expected"),
-    [("bottlerocket-eks", "userData", "max-pods = 110"), ("talos-dra", "schematic", "nvidia-open-gpu-kernel-modules")],
+    [
+        ("bottlerocket-eks", "userData", "max-pods = 110"),
+        ("al2023-eks", "userData", "maxPods: 110"),
+        ("talos-vms", "patch", "vfio_pci"),
+    ],
 )
 def test_the_example_previews_with_no_cluster_and_no_aws(lab, tmp_path, example, output, expected):
     shutil.copytree(REPOSITORY / "examples" / example, tmp_path, dirs_exist_ok=True)

@@ -103,7 +103,7 @@ def test_the_host_commands_bind_and_restore_a_simulated_host(root):
     assert host.drivers() == before
 
 
-@pytest.mark.parametrize("command", [["render"], ["node-image", "--pool=vms"]])
+@pytest.mark.parametrize("command", [["render"], ["node-image", "--pool=containers"]])
 def test_it_prints_what_the_whole_package_prints(root, command):
     stack = shutil.copy(REPOSITORY / "stacks/Pulumi.bottlerocket.yaml", root / "tmp")
     outside = run(sys.executable, "-m", "gpu_fabric", *command, stack).stdout

@@ -1,5 +1,5 @@
-name: talos-dra
-description: Talos nodes whose GPUs serve KubeVirt VMs through NVIDIA's DRA driver
+name: talos-vms
+description: Talos nodes whose GPUs serve KubeVirt VMs
 runtime:
   name: python
   options:
