@@ -8,6 +8,7 @@ from gpu_fabric.hardware.gpus import HGX_A100 as HGX_A100
 from gpu_fabric.hardware.gpus import Gpu as Gpu
 
 A100_SWITCH_ID = "10de:1af1"
+SWITCH_IDS = (A100_SWITCH_ID, "10de:22a3")
 _CONNECTX_7_ID = "15b3:1021"  # manages the switches of an HGX B200
 # The audio, USB and USB-C functions of NVIDIA's cards, from Maxwell on.
 _AUXILIARY_DEVICES = (

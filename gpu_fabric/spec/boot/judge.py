@@ -19,7 +19,6 @@ _TRUE = ("1", "y", "on", "true")
 _USUAL_MODES = ("0", "1", "n", "y", "off", "on", "nopt", "pt")
 _OTHER_GPU_DRIVERS = ("nouveau", "nova_core", "nova_drm")
 _KVM_MODULES = ("kvm", "kvm_intel", "kvm_amd")
-_SWITCH_IDS = (hardware.A100_SWITCH_ID, "10de:22a3")
 _NVIDIA_MODULES = ("nvidia", "nvidia_uvm")
 # Each of these adds to an earlier one of its name.
 _REPEATABLE = ("amd_iommu", "console", "hugepages", "hugepagesz", "intel_iommu", "iommu", "memmap", "pci")
@@ -176,7 +175,7 @@ class _Judge:
         if is_our_option and fact.ids == listed:
             return
         unlisted = sorted(each for each in fact.ids - listed - hardware.AUXILIARY_IDS if each.startswith("10de:"))
-        switches = [each for each in unlisted if each in _SWITCH_IDS or each.endswith(facts.ANY_DEVICE)]
+        switches = [each for each in unlisted if each in hardware.SWITCH_IDS or each.endswith(facts.ANY_DEVICE)]
         taken = switches or [each for each in unlisted if devices.ids is None or each in devices.ids]
         if taken and self._pinning_obstacle:
             # The agent can move a GPU that it binds. An unknown ID may be no GPU, and our own `ids` may win.
