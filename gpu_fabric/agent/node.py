@@ -125,6 +125,9 @@ class Node:
             run = self._runner.begin(plan, lambda: self._read(plan, spec))
             if spec.intent == "Serve":
                 self._runner.apply(run, self._steps)
+                if self._prepare_fabric.condition not in run.outcomes and self.publishing.held():
+                    # Whatever stopped the pass, running VMs still depend on Fabric Manager.
+                    self._runner.apply(run, [self._prepare_fabric], report=False)
             else:
                 self._wind_down(run, spec.intent)
             return self._with_gpus(self._observe(spec.intent, run.outcomes, run.workloads), run)
