@@ -142,11 +142,12 @@ class Storm:
             offer = {
                 name: len(truth.healthy.get(name, ())) for limits in tenants.limits().values() for name in [*limits][:1]
             }
+            warnings = (server.find(kinds.GPU_NODE, machine.name) or {}).get("status", {}).get("warnings", [])
             if set(offer.values()) != {len(machine.gpus)} or not all(map(tenants.fits, tenants.limits())):
-                report = (server.find(kinds.GPU_NODE, machine.name) or {}).get("status", {})
-                yield f"{machine.name} offers {offer}, and warns {report.get('warnings')}"
-            if truth.routed:
-                yield f"{machine.name} still routes {truth.routed}"
+                yield f"{machine.name} offers {offer}, and warns {warnings}"
+            for partition in truth.routed:
+                if not any(each.startswith(f"PartitionUnclaimed: partition {partition} ") for each in warnings):
+                    yield f"{machine.name} still routes partition {partition}, and does not say so"
 
     def _leftover(self):
         if not self.world.stack.done:

@@ -16,6 +16,7 @@ from tests.storm.cluster.client import Client
 from tests.storm.runtime.scheduler import Process
 
 _DEPLOYMENT = kinds.Kind("apps/v1", "Deployment", "deployments")
+_INSTALLATION = (kinds.CONFIG_MAP, names.INSTALLATION, names.DEFAULT_NAMESPACE)
 
 
 def key_of(obj):
@@ -45,18 +46,27 @@ class Stack:
     def _run(self):
         while True:
             if self._server.up and not self.done:
-                declared = {} if self.destroying or self._half_destroyed() else _rendered(json.dumps(self.declaration))
+                declared, is_last = self._next_goal()
                 self._known |= {key: stage(obj) for key, obj in declared.items()}
                 refused = [key for key, obj in declared.items() if not self._apply(key, obj)]
                 left = self._delete(self._known.keys() - declared.keys())
                 self.awaited = [f"{kind.name} {name}" for kind, name, _ in (*refused, *left)]
-                self.done = not self.awaited and bool(declared or self.destroying)
+                self.done = is_last and not self.awaited
             self._scheduler.sleep(2)
 
-    def _half_destroyed(self):
-        """A deletion cannot be taken back, so the manual says to let it finish first."""
-        installation = self._server.find(kinds.CONFIG_MAP, names.INSTALLATION, names.DEFAULT_NAMESPACE)
-        return installation is not None and "deletionTimestamp" in installation["metadata"]
+    def _next_goal(self):
+        """The objects to have, and whether that is the end.
+
+        As the manual says, a destroy that has begun is finished first, and what it needs is put back meanwhile.
+        """
+        declared = _rendered(json.dumps(self.declaration))
+        installation = self._server.find(*_INSTALLATION)
+        if not (self.destroying or (installation and "deletionTimestamp" in installation["metadata"])):
+            return declared, True
+        last_stage = self._known[_INSTALLATION]
+        if any(self._server.find(*key) for key, number in self._known.items() if number == last_stage):
+            return {key: obj for key, obj in declared.items() if stage(obj) < last_stage}, False
+        return {}, True
 
     def _apply(self, key, obj):
         live = self._server.find(*key)

@@ -79,6 +79,8 @@ class DriverContainer(_Container):
         super().terminate() if self._in_entry_point else self.process.kill()
 
     def _main(self):
+        for each in self._pod["spec"].get("initContainers", ()):
+            self._run(each["command"], self._environment)
         script = self._start(self._spec["command"], self._environment)
         call = self._serve(script, script.next_call(), lambda call: script.in_background or call == [shell.ENTRY_POINT])
         (in_background,) = (each for each in (call, script.next_call()) if each != [shell.ENTRY_POINT])
