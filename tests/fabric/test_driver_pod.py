@@ -73,6 +73,7 @@ def test_nova_is_named_where_it_has_the_gpus(make_node):
     assert "modprobe.blacklist=nova_core" in node.run_pass(PODS).message
 
 
+@pytest.mark.slow
 def test_the_pod_waits_for_the_nodes_without_which_a_container_fails_on_b200(make_node):
     node = make_node("hgx-b200", nvidia_driver=False)
     daemon_set = driver_objects("hgx", SHARED.fabric_manager, DeploymentOptions())["daemonset"]

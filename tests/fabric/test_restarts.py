@@ -34,6 +34,7 @@ def test_systemd_is_reloaded_for_our_drop_in_alone(tmp_path):
         assert reloads_for(unit.start, unit.start) == 1
 
 
+@pytest.mark.slow
 def test_a_dead_fabric_manager_is_started_after_a_reset_or_with_a_warning(node):
     node.serve(PODS)
     node.nvidia.crash_fabric_manager()
