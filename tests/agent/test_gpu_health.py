@@ -305,5 +305,5 @@ def test_under_another_publisher_states_are_reported_and_said_not_to_be_enforced
     node.declare(cordons={THIRD: ""})
     assert node.watch(70) == [("Ready", "PublishedByOther")]
     assert node.out_of_service() == {GPU: ("faulty", "GpuUnreachable"), THIRD: ("cordoned", "GpuCordoned")}
-    assert ["cannot withhold" in each for each in node.warnings] == [True, True]
+    assert [each.split()[1] for each in node.warnings if "cannot withhold" in each] == [GPU, THIRD]
     assert (node.device(OTHER)["state"], node.device(OTHER)["holder"]) == ("held", "tenant/vm")

@@ -32,13 +32,13 @@ def verdicts(api, model, settings, kind, spec):
 @pytest.mark.parametrize(
     ("settings", "valid"),
     [
-        ({"partitions": "flexible", "resourceName": "example.com/" + "a" * 54}, True),
+        ({"partitions": "flexible", "resourceName": "example.com/" + "a" * 63}, True),
         ({"partitions": [4, 2, 1, 1], "version": "0.20.0"}, True),
         ({"partitions": [4, 4, 1]}, False),
         ({"partitions": [3]}, False),
         ({"partitions": []}, False),
         ({"partitions": "fixed"}, False),
-        ({"resourceName": "example.com/" + "a" * 55}, False),
+        ({"resourceName": "example.com/" + "a" * 64}, False),
         ({"resourceName": "a" * 245 + "/b"}, False),
         ({"resourceName": "node.kubernetes.io/gpu"}, False),
     ],
