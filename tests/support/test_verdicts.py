@@ -4,6 +4,7 @@ import pytest
 
 from gpu_fabric import node_image
 from gpu_fabric.spec import PoolSpec, SpecError
+from gpu_fabric.spec.support import table
 from tests.spec.declarations import DRA
 
 DRIVER = {"version": "595.91.07", "os": "ubuntu24.04"}
@@ -95,6 +96,14 @@ def test_what_can_never_work_is_refused(keys, path, words):
             "use 535",
             policy("vgpu", driver=DRIVER),
         ),
+        (A100 | {"workload": "kata"}, "workload", "six NVSwitches", H100),
+        (
+            PODS | DRA | policy(driver=DRIVER | {"version": "560.35.03"}),
+            "fabricManager.driver.version",
+            "use 565",
+            policy(driver=DRIVER | {"version": "565.57.01"}),
+        ),
+        (on("al2023", variant="nvidia") | policy("vgpu"), "nodeImage.variant", "no vGPU manager", on("rhel")),
         (on("ubuntu", cpu="grace"), "devices.ids", "SMMUv3", {"devices": {"ids": ["10de:2342"]}}),
         ({"devices": {"ids": ["10de:2345"]}}, "devices.ids", "SMMUv3", {"workload": "kata"}),
         ({"devices": {"ids": ["10de:2342"]}} | DRA, "dra.enabled", "SMMUv3", {"devicePlugin": {}}),
@@ -120,3 +129,13 @@ def test_what_works_is_not_warned_of(keys):
 
 def test_a_node_image_carries_the_warnings_about_its_system():
     assert "virt-handler" in str(node_image.render(parse(on("bottlerocket"))).warnings)
+
+
+def test_a_stored_pools_error_is_traced_to_its_row_only_if_a_release_took_such_a_pool():
+    def error(keys):
+        with pytest.raises(SpecError) as caught:
+            parse(keys)
+        return f"InvalidPool: {caught.value.problems[0]}"
+
+    assert table.once_accepted(error(B200 | policy(driver=DRIVER | {"version": "550.1"}))).name == "driver-too-old"
+    assert table.once_accepted(error(DRA | {"workload": "kata"})) is None

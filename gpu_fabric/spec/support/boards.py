@@ -2,7 +2,7 @@
 
 from gpu_fabric import hardware
 from gpu_fabric.spec.support import sources
-from gpu_fabric.spec.support.row import Check, Row, When, works
+from gpu_fabric.spec.support.row import Check, Row, Source, When, works
 from gpu_fabric.spec.support.setup import UNKNOWN, Trait
 
 _HGX_AFTER_A100 = ("HGX H20", "HGX H100", "HGX H200", "HGX B200", "HGX B300")
@@ -40,6 +40,17 @@ ROWS = (
         _PASSTHROUGH,
     ),
     Row(
+        "kata-a100-board",
+        "needs",
+        When(workload=("kata",), binder=("agent",), mode=("full-passthrough",), board=(hardware.HGX_A100,)),
+        "workload",
+        "starts no pod with an HGX A100's six NVSwitches: the init of Kata's NVIDIA guest knows only four, and "
+        "panics; use a guest with an NVRC after v0.1.5, pods with one GPU, or the workload kubevirt",
+        (Source("NVIDIA/nvrc", "v0.1.5 and 00039a18", "src/mode.rs"), sources.kata("versions.yaml")),
+        need="a guest that knows the board",
+        check=Check.SHOWN,
+    ),
+    Row(
         "part-of-a-board",
         "needs",
         When(binder=("agent",), mode=("full-passthrough",), board=_HGX, without=(Trait.POLICY,)),
@@ -72,7 +83,7 @@ ROWS = (
         When(mode=("shared-nvswitch",), board=(UNKNOWN, *_HGX_AFTER_A100)),
         "fabricManager.mode",
         "needs a board of eight: one of four GPUs has the same IDs and no switch",
-        (_SYSTEMS,),
+        (_SYSTEMS, sources.unconfirmed("that boards of four have the same IDs")),
         need="NVSwitches",
         previewed=False,
         reported_as="NoNvSwitch",
@@ -83,8 +94,9 @@ ROWS = (
         When(mode=("shared-nvswitch",), board=(hardware.HGX_A100,)),
         "fabricManager.mode",
         f"cannot work on HGX A100 (devices.ids): {hardware.A100_REFUSAL}",
-        (sources.fabric_guide("Shared NVSwitch Virtualization Model"),),
+        (sources.fabric_guide("What is Fabric Manager?"), sources.unconfirmed("what an A100 needs at activation")),
         reported_as="UnsupportedBoard",
+        once_accepted=True,
     ),
     Row(
         "shared-mode-no-switch",
@@ -94,6 +106,7 @@ ROWS = (
         "needs NVSwitches, which {unswitched} (devices.ids) never has; use mode full-passthrough",
         (_SYSTEMS,),
         reported_as="NoNvSwitch",
+        once_accepted=True,
     ),
     Row(
         "shared-mode-rack",
@@ -121,8 +134,12 @@ ROWS = (
         When(having=(Trait.DRIVER_TOO_OLD,)),
         "fabricManager.driver.version",
         "is too old for the GPUs in devices.ids; use {oldest} or later",
-        (_DRIVER_LIST, sources.fabric_guide("Supported Platforms")),
+        (
+            sources.kernel_modules("src/nvidia/generated/g_hal_archimpl.h"),
+            sources.fabric_guide("Minimum NVIDIA Driver/Fabric Manager Version"),
+        ),
         check=Check.SHOWN,
+        once_accepted=True,
     ),
     Row(
         "driver-unlisted",
@@ -183,7 +200,7 @@ ROWS = (
         When(binder=("agent", "publisher"), board=_GRACE),
         "devices",
         "takes a Grace GPU, whose memory a guest reaches only through nvgrace_gpu_vfio_pci; install that module",
-        (_KUBEVIRT_GRACE,),
+        (sources.GRACE_MODULE,),
         need="nvgrace_gpu_vfio_pci",
         previewed=False,
         check=Check.GRACE_MODULE,
@@ -223,7 +240,11 @@ ROWS = (
         When(workload=("kubevirt",), publisher=("device-plugin",), having=(Trait.KUBEVIRT_GRACE, Trait.IDS)),
         "devices.ids",
         "needs KubeVirt 1.9 with Grace's feature gates and the el10 launcher image, and a static CPU policy",
-        (sources.kubevirt("pkg/virt-api/webhooks/validating-webhook/admitters/grace_io_virtualization.go"),),
+        (
+            sources.kubevirt("pkg/virt-api/webhooks/validating-webhook/admitters/grace_io_virtualization.go"),
+            sources.kubevirt("pkg/virt-config/featuregate/active.go"),
+            sources.kubevirt("hack/rpm-deps.sh"),
+        ),
         need="KubeVirt 1.9 set up for Grace",
         previewed=False,
         reported_as="GraceGatesMissing",

@@ -9,10 +9,12 @@ from gpu_fabric.spec.support.setup import UNKNOWN, Trait
 
 _BUILT = sources.driver_container("Makefile")
 _RHEL = sources.driver_container("rhel9/nvidia-driver")
+_BOTTLEROCKET_CONFIG = sources.kernel_kit("bce950e0", "packages/kmod-6.1-nvidia-r595/nvidia-fabricmanager.cfg")
+_VGPU = sources.fabric_guide("Preparing the vGPU Host")
 _OPERATOR = sources.gpu_operator("controllers/object_controls.go")
 
 
-def _fixed_by_the_system(name: str, system: When, why: str, source: Source) -> Iterator[Row]:
+def _fixed_by_the_system(name: str, system: When, why: str, *read_in: Source) -> Iterator[Row]:
     """The rows of a system that leaves no say in its driver. At most one of them matches a pool."""
     when = replace(system, having=(*system.having, Trait.SETS_FABRIC))
     plain = replace(when, mode=("full-passthrough",))
@@ -36,7 +38,7 @@ def _fixed_by_the_system(name: str, system: When, why: str, source: Source) -> I
             f"cannot set {{config}}: {why}; remove those settings",
         ),
     ):
-        yield Row(f"{name}-{suffix}", "cannot", matching, key, text, (source,), check=Check.SHOWN)
+        yield Row(f"{name}-{suffix}", "cannot", matching, key, text, read_in, check=Check.SHOWN)
 
 
 ROWS = (
@@ -57,7 +59,8 @@ ROWS = (
         "nvidia-variant",
         When(system=("bottlerocket", "al2023"), source=("host",), having=(Trait.NEEDS_DRIVER, Trait.NVIDIA_VARIANT)),
         "The image has the driver and Fabric Manager",
-        sources.core_kit("packages/kmod-6.1-nvidia"),
+        _BOTTLEROCKET_CONFIG,
+        sources.AL2023_NVIDIA,
     ),
     works(
         "driver-container",
@@ -85,8 +88,9 @@ ROWS = (
             mode=("full-passthrough", "shared-nvswitch"),
             source=("gpu-operator",),
         ),
-        "The operator deploys the driver, and we set Fabric Manager's variables in it",
+        "The operator deploys the driver, and we set Fabric Manager's variables, which images since August 2026 read",
         _OPERATOR,
+        _RHEL,
     ),
     Row(
         "standard-variant",
@@ -99,25 +103,27 @@ ROWS = (
         ),
         "nodeImage.variant",
         "has no NVIDIA driver, which this pool needs; use an NVIDIA variant, unless your own build adds one",
-        (sources.bottlerocket("variants"),),
+        (sources.BOTTLEROCKET_STANDARD, sources.AL2023_NVIDIA),
         need="NVIDIA's driver",
     ),
     *_fixed_by_the_system(
         "talos",
         When(system=("talos",)),
-        "Talos' extension fixes Fabric Manager's configuration, and no pod there may load a driver",
+        "Talos' extension keeps Fabric Manager's configuration out of our reach, and no pod there may load a driver",
         sources.extensions("nvidia-gpu/nvidia-fabricmanager/production/pkg.yaml"),
+        sources.talos("pkg/machinery/constants/constants.go"),
     ),
     *_fixed_by_the_system(
         "bottlerocket-nvidia",
         When(system=("bottlerocket",), having=(Trait.NVIDIA_VARIANT,)),
         "Bottlerocket's NVIDIA variants bring their own driver and fix Fabric Manager's configuration",
-        sources.core_kit("packages/kmod-6.1-nvidia/nvidia-fabricmanager.cfg"),
+        _BOTTLEROCKET_CONFIG,
     ),
     *_fixed_by_the_system(
         "bottlerocket-standard",
         When(system=("bottlerocket",), without=(Trait.NVIDIA_VARIANT,)),
         "Bottlerocket's standard variants have no NVIDIA driver, and NVIDIA has no driver image for them",
+        sources.BOTTLEROCKET_STANDARD,
         _BUILT,
     ),
     Row(
@@ -129,6 +135,7 @@ ROWS = (
         "remove it and use nodeImage.variant nvidia, or give your own build as image",
         (_BUILT,),
         check=Check.SHOWN,
+        once_accepted=True,
     ),
     Row(
         "al2023-operator",
@@ -153,7 +160,7 @@ ROWS = (
         "fabricManager.driver",
         "has no Driver Toolkit beside it, so it builds only on nodes with a Red Hat entitlement, which NVIDIA no "
         "longer supports on OpenShift; give your own build as image, a mirror as repoConfigMap, or entitle the nodes",
-        (_RHEL, _OPERATOR),
+        (_RHEL, _OPERATOR, Source("NVIDIA/cloud-native-docs", "da9fb790", "openshift/appendix-ocp.rst")),
         need="a Red Hat entitlement",
         check=Check.ENTITLEMENT,
     ),
@@ -190,6 +197,26 @@ ROWS = (
         "cannot serve the mode vgpu: a vGPU node gets the operator's vGPU manager in place of its driver pod, and "
         "that image has no Fabric Manager; use source host, or container with your own image",
         (sources.gpu_operator("controllers/state_manager.go"), sources.driver_container("vgpu-manager")),
+        once_accepted=True,
+    ),
+    Row(
+        "host-vgpu",
+        "needs",
+        When(mode=("vgpu",), source=("host",)),
+        "fabricManager.mode",
+        "needs NVIDIA's vGPU host driver, and Fabric Manager and its SDK in the same version; install them",
+        (_VGPU,),
+        need="vGPU host driver",
+        previewed=False,
+    ),
+    Row(
+        "al2023-nvidia-vgpu",
+        "needs",
+        When(system=("al2023",), mode=("vgpu",), source=("host",), having=(Trait.NVIDIA_VARIANT,)),
+        "nodeImage.variant",
+        "has drivers for bare metal and for guests, and no vGPU manager; replace them in a build of your own",
+        (sources.AL2023_NVIDIA, _VGPU),
+        need="vGPU host driver",
     ),
     Row(
         "public-driver-vgpu",

@@ -3,7 +3,7 @@
 from gpu_fabric.spec import versions
 from gpu_fabric.spec.support import sources
 from gpu_fabric.spec.support.row import Check, Row, Source, When, works
-from gpu_fabric.spec.support.setup import UNKNOWN, Trait
+from gpu_fabric.spec.support.setup import DRA_DRIVER_BRANCH, UNKNOWN, Trait
 
 _FUSER = "the DRA driver runs the host's fuser before it moves a GPU to vfio, and no VM starts without it"
 _SILENCE = "For cards with no other functions, naming their devices.ids silences this"
@@ -18,14 +18,15 @@ ROWS = (
     works(
         "containers-dra",
         When(workload=("container",), publisher=("dra", "host-dra")),
-        "The DRA driver offers each GPU that it finds on NVIDIA's driver",
+        "The DRA driver offers each GPU that it finds on NVIDIA's driver, through a container runtime with CDI",
         sources.DRA_DISCOVERY,
+        sources.DRA_PREREQUISITES,
     ),
     works(
         "containers-host-plugin",
         When(publisher=("host-device-plugin",)),
         "The system starts NVIDIA's device plugin itself",
-        sources.core_kit("packages/nvidia-k8s-device-plugin"),
+        sources.BOTTLEROCKET_NVIDIA,
     ),
     works(
         "no-publisher",
@@ -38,9 +39,9 @@ ROWS = (
         "cannot",
         When(workload=("kata",), publisher=("dra",)),
         "dra.enabled",
-        "cannot serve the workload kata: Kata's runtime reads only what a device plugin has allocated; "
+        "cannot serve the workload kata: Kata's runtime (4.1) reads only what a device plugin has allocated; "
         "remove devicePlugin.enabled: false, or use the workload kubevirt",
-        (sources.KATA_COLD_PLUG,),
+        (sources.KATA_COLD_PLUG, sources.kata("src/libs/pod-resources-rs/src/pod_resources/mod.rs")),
     ),
     Row(
         "kata-kubelet",
@@ -128,10 +129,19 @@ ROWS = (
         When(publisher=("dra", "host-dra")),
         "dra.enabled",
         "needs Kubernetes 1.34.2 or later; upgrade the node, or use the device plugin",
-        (sources.dra_driver("site/content/docs/prerequisites.md"),),
+        (sources.DRA_PREREQUISITES,),
         need="Kubernetes 1.34.2",
         previewed=False,
         check=Check.DRA_KUBELET,
+    ),
+    Row(
+        "dra-driver-branch",
+        "needs",
+        When(publisher=("dra",), having=(Trait.DRIVER_BEFORE_DRA,)),
+        "fabricManager.driver.version",
+        f"is older than the DRA driver supports; use {DRA_DRIVER_BRANCH} or later, or the device plugin",
+        (sources.DRA_PREREQUISITES,),
+        need=f"driver {DRA_DRIVER_BRANCH}",
     ),
     Row(
         "dra-gpus-on-nvidia",
@@ -194,7 +204,7 @@ ROWS = (
         When(binder=("publisher",), system=("talos", "bottlerocket")),
         "nodeImage.os",
         f"ships no fuser: {_FUSER}; use the device plugin, or add fuser with an extension or a build of your own",
-        (sources.DRA_VFIO, sources.talos("Dockerfile"), sources.extensions("README.md"), sources.core_kit("packages")),
+        (sources.DRA_VFIO, sources.talos("Dockerfile"), sources.extensions("README.md"), sources.BOTTLEROCKET_NVIDIA),
         need="fuser",
         check=Check.FUSER,
     ),

@@ -87,6 +87,8 @@ class Row:
     check: Check | None = field(default=None, kw_only=True)
     reported_as: str = field(default="", kw_only=True)
     """The reason that another step or the controller gives when it is not met, in place of a `check`."""
+    once_accepted: bool = field(default=False, kw_only=True)
+    """Whether a release took what this row refuses, so that a cluster may have it stored."""
 
 
 def works(name: str, when: When, text: str, *sources: Source) -> Row:

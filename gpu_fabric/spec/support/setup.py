@@ -10,6 +10,7 @@ from gpu_fabric.spec.node_image import NodeImageSettings
 from gpu_fabric.spec.pool_keys import PoolKeys
 
 UNKNOWN = "unknown"  # a system or board that is not declared, or that we do not know
+DRA_DRIVER_BRANCH = 565  # the oldest that the DRA driver asks for
 
 
 class Trait(Enum):
@@ -27,6 +28,7 @@ class Trait(Enum):
     PINNED_DRIVER = "`driver.version`"
     DRIVER_TOO_OLD = "a driver older than the GPUs' [oldest](hardware.md)"
     DRIVER_UNLISTED = "a driver older than the first that [lists](hardware.md) the GPUs"
+    DRIVER_BEFORE_DRA = f"a driver older than {DRA_DRIVER_BRANCH}"
     NVIDIA_VARIANT = "an NVIDIA variant"
     VARIANT_BEFORE_DRA = "a variant for Kubernetes before 1.34"
     PSMISC = "psmisc in `nodeImage.packages`"
@@ -105,6 +107,7 @@ def _of_policy(pool: PoolKeys, gpus: Collection[hardware.Gpu]) -> _Traits:
     if driver.version:
         branch = int(driver.version.split(".")[0])
         yield Trait.PINNED_DRIVER, True
+        yield Trait.DRIVER_BEFORE_DRA, branch < DRA_DRIVER_BRANCH
         yield Trait.DRIVER_TOO_OLD, any(branch < (gpu.oldest_driver or 0) for gpu in gpus)
         yield Trait.DRIVER_UNLISTED, any(branch < (gpu.listed_driver or 0) for gpu in gpus)
 

@@ -9,10 +9,15 @@ _NO_DRA = "has no DRA driver of its own"
 _DRA_SWITCH = Source(
     "bottlerocket-os/bottlerocket", "576d0937", "sources/settings-migrations/v1.66.0/kubelet-dra-drivers-nvidia-enabled"
 )
+_DRA_VARIANTS = tuple(
+    Source("bottlerocket-os/bottlerocket", "0b50a34a", f"variants/aws-k8s-{minor}-nvidia/Cargo.toml")
+    for minor in ("1.33", "1.34")
+)
 _TALOS_MODULES = sources.talos("hack/modules-arm64.txt")
 _TALOS_GRACE = "needs the module nvgrace_gpu_vfio_pci for passthrough, which Talos lacks; use ubuntu or rhel"
 _TALOS_LIBRARIES = (
     Source("siderolabs/extensions", "v1.12.11", "nvidia-gpu/nvidia-container-toolkit/nvidia-pkgs/production/pkg.yaml"),
+    Source("siderolabs/extensions", "v1.13.0", "misc/glibc/pkg.yaml"),
     sources.dra_driver("hack/kubelet-plugin-prestart.sh"),
 )
 _ELSEWHERE = "keeps NVIDIA's libraries in /usr/local/glibc, where the DRA driver does not look"
@@ -23,7 +28,7 @@ ROWS = (
         When(
             system=(UNKNOWN, "bottlerocket", "talos", "ubuntu", "rhel", "al2023", "openshift"), workload=("container",)
         ),
-        "The system needs only NVIDIA's driver",
+        "The system needs only NVIDIA's driver and a container runtime that passes GPUs on",
         sources.NVIDIA_PLUGIN,
     ),
     works(
@@ -55,7 +60,7 @@ ROWS = (
         When(system=("bottlerocket",), workload=("kata",)),
         "nodeImage.os",
         "has no Kata in its images; use al2023, or a variant of your own",
-        (sources.core_kit("packages"), sources.bottlerocket("variants")),
+        (sources.BOTTLEROCKET_STANDARD, sources.BOTTLEROCKET_NVIDIA),
         need="a variant with Kata",
         check=Check.SHOWN,
     ),
@@ -76,7 +81,7 @@ ROWS = (
         When(system=("bottlerocket",), publisher=("host-dra",), having=(Trait.VARIANT_BEFORE_DRA,)),
         "nodeImage.variant",
         f"{_NO_DRA}; use a variant for Kubernetes 1.34 (Bottlerocket 1.66.0) or later, or the device plugin",
-        (_DRA_SWITCH,),
+        (_DRA_SWITCH, *_DRA_VARIANTS),
     ),
     Row(
         "bottlerocket-dra-release",
@@ -125,6 +130,7 @@ ROWS = (
         f"{_ELSEWHERE}, so it waits for ever; use Talos 1.13 or later, or the device plugin",
         _TALOS_LIBRARIES,
         check=Check.SHOWN,
+        once_accepted=True,
     ),
     Row(
         "talos-dra-own-files",
@@ -149,6 +155,7 @@ ROWS = (
             sources.extensions("nvidia-gpu/nvidia-fabricmanager/nvidia-fabricmanager-wrapper/main.go"),
         ),
         check=Check.SHOWN,
+        once_accepted=True,
     ),
     Row(
         "talos-grace",
@@ -156,7 +163,7 @@ ROWS = (
         When(system=("talos",), binder=("agent", "publisher"), having=(Trait.GRACE_CPU,)),
         "nodeImage.cpu",
         _TALOS_GRACE,
-        (_TALOS_MODULES,),
+        (_TALOS_MODULES, sources.GRACE_MODULE),
     ),
     Row(
         "talos-grace-gpus",
@@ -169,16 +176,17 @@ ROWS = (
         ),
         "devices.ids",
         _TALOS_GRACE,
-        (_TALOS_MODULES,),
+        (_TALOS_MODULES, sources.GRACE_MODULE),
         check=Check.SHOWN,
+        once_accepted=True,
     ),
     Row(
         "bottlerocket-grace",
         "needs",
         When(system=("bottlerocket",), binder=("agent", "publisher"), having=(Trait.GRACE_CPU,)),
         "nodeImage.cpu",
-        "needs the module nvgrace_gpu_vfio_pci; check that your build has it",
-        (sources.core_kit("packages/kernel-6.1"),),
+        "needs the module nvgrace_gpu_vfio_pci, which Bottlerocket's kernel 6.12 lacks; check that your build has it",
+        (sources.kernel_kit("000638e3", "packages/kernel-6.12/config-full-bottlerocket-aarch64"), sources.GRACE_MODULE),
         need="nvgrace_gpu_vfio_pci",
         check=Check.GRACE_MODULE,
     ),

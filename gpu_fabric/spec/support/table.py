@@ -1,5 +1,6 @@
 """The rows together, and what they say of a pool."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from gpu_fabric import hardware
@@ -34,6 +35,12 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
 def problem_of(row: Row, setup: Setup) -> Problem:
     """The row's message for one set-up."""
     return Problem(tuple(row.key.split(".")), row.text.format_map(_words(setup)), _given(row.key, setup))
+
+
+def once_accepted(message: str) -> Row | None:
+    """The row that gave this refusal, if an earlier release let such a pool be stored."""
+    rows = (row for rows in SECTIONS.values() for row in rows if row.once_accepted)
+    return next((row for row in rows if all(part in message for part in re.split(r"\{\w+\}", row.text))), None)
 
 
 def _previewed(pool: PoolKeys, verdict: Verdict) -> Iterator[Problem]:
