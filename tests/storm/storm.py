@@ -79,6 +79,8 @@ class Storm:
         world.stack.again()
         for machine in world.machines:
             world.tenants[machine].arriving = False
+            for plugin in machine.kubelet.containers("device-plugin"):
+                plugin.terminate()  # NVIDIA's finds a mended GPU only as it starts
             # A restore of etcd may have brought back what was mended.
             if node := world.server.find(kinds.NODE, machine.name):
                 notes = [key for key in node["metadata"].get("annotations", ()) if f".v1.{names.GROUP}/" in key]
