@@ -7,8 +7,10 @@ import pulumi
 
 from gpu_fabric.api.gpu_pool import SETTLED
 from gpu_fabric.api.reasons import Reason
+from gpu_fabric.api.views.pool import ATTACHMENT_KEYS
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec.cluster import DeploymentOptions
+from gpu_fabric.spec.support import table as support
 from pulumi_gpu_fabric import _objects
 
 T = TypeVar("T")
@@ -54,16 +56,26 @@ def once_checked(
     return awaited.apply(lambda _: value)
 
 
+def _is_mended_elsewhere(kind: str, error: str) -> bool:
+    """Whether a stored pool is refused on account of another component's object.
+
+    Failing here would end the update before it changes or deletes that object.
+    """
+    row = support.once_accepted(error) if error.startswith(Reason.INVALID_POOL) else None
+    return row is not None and row.key.partition(".")[0] != ATTACHMENT_KEYS.get(kind)
+
+
 def _check(component: pulumi.Resource, kind: str, metadata: Object | None, status: Object | None) -> Object:
     metadata, status = metadata or {}, status or {}
     subject = f"{kind} {metadata.get('name')}"
-    errors = list(status.get("errors", ()))
+    elsewhere = [error for error in status.get("errors", ()) if _is_mended_elsewhere(kind, error)]
+    errors = [error for error in status.get("errors", ()) if error not in elsewhere]
     if metadata.get("deletionTimestamp"):
         errors = [
             "it is being deleted, after a destroy that did not finish, and a deletion cannot be taken back. Stop the "
             "workloads that it waits for (`gpu-fabric status`), let it go, then run `pulumi up --refresh`"
         ]
-    for warning in status.get("warnings", ()):
+    for warning in (*elsewhere, *status.get("warnings", ())):
         pulumi.log.warn(f"{subject}: {warning}", component)
     if errors:
         message = "\n".join([f"{subject} has failed:", *(f"  - {error}" for error in errors)])

@@ -8,7 +8,7 @@ import pulumi
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.pool import MAIN_ROLE, dra_driver_objects, policy_objects
 from gpu_fabric.manifests.publishers import dra_objects
-from gpu_fabric.spec import PoolSpec, SpecError
+from gpu_fabric.spec import PoolSpec, Problem, SpecError
 from gpu_fabric.spec.base.marks import PLACEHOLDER
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.cluster import DeploymentOptions
@@ -33,6 +33,14 @@ def _dra_objects(pool: PoolSpec, options: DeploymentOptions, inline: bool) -> _o
 
 def _dra_follows(pool: PoolSpec) -> _objects.Objects:
     return dra_objects(pool, DeploymentOptions())
+
+
+def _problems(pool: Object) -> tuple[Problem, ...]:
+    try:
+        PoolSpec.parse(pool)
+    except SpecError as error:
+        return error.problems
+    return ()
 
 
 class _Attachment(Component):
@@ -97,10 +105,16 @@ class _Attachment(Component):
         if any(each["kind"] == self._kind for each in spec.get("expects", ())):
             raise _registry.declared_twice(self._kind, given.pool, f"its `{self._key}` key", title)
         declared = status.get("declaration") or {key: value for key, value in spec.items() if key != "expects"}
+        stored = declared | {"name": given.pool}
+        wanted = stored | {self._key: given.part(self._settings)}
+        # What is refused in the pool as it is stored must not stop the preview of its mending, by another component.
+        problems, known = _problems(wanted), _problems(stored)
+        if new := [each.without_value() if secret else each for each in problems if each not in known]:
+            raise pulumi.RunError(str(SpecError(new, f"pool {given.pool} with {title}")))
         try:
-            pool = PoolSpec.parse(declared | {"name": given.pool, self._key: given.part(self._settings)})
-        except SpecError as error:
-            problems = [each.without_value() if secret else each for each in error.problems]
+            pool = PoolSpec.parse(wanted, provisional=True)
+        except SpecError as error:  # a key that this release cannot read
+            problems = tuple(each.without_value() for each in error.problems)
             raise pulumi.RunError(str(SpecError(problems, f"pool {given.pool} with {title}"))) from None
         inline_dra = any(each["kind"] == "DraDriver" for each in spec.get("expects", ()))
         if inline_dra and _dra_follows(pool) != _dra_follows(pool.model_copy(update={"fabric_manager": None})):
@@ -108,7 +122,7 @@ class _Attachment(Component):
                 f"pool {given.pool} declares `dra` inline, which cannot follow {title}; move the policy into the "
                 "pool's `fabricManager` key, or declare the DraDriver on its own too"
             )
-        for warning in pool.warnings():
+        for warning in (*problems, *pool.warnings()):
             pulumi.log.warn(str(warning.without_value() if secret else warning), self)
         return {"objects": self._objects_for(pool, given, False), "pool": describe(pool)}
 
