@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
+from gpu_fabric.host import HostError
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.nvidia import SimulatedNvidia
@@ -169,7 +170,13 @@ def test_slips_under_two_partitions_are_mended_or_reported(lab, h100):
         return [each for each in node_status(lab, "h100").get("warnings", ()) if each.startswith("NvLinkLost: ")]
 
     (pair,) = (number for number in active if len(h100.nvidia.partitions()[number]) == 2)
-    h100.nvidia.deactivate_partition(pair)
+
+    def deactivated():
+        with contextlib.suppress(HostError):  # a resumed Fabric Manager serves nobody until the agent's next pass
+            h100.nvidia.deactivate_partition(pair)
+            return True
+
+    wait_for(deactivated, "Fabric Manager to take another client's call")
     wait_for(lambda: h100.nvidia.active() == active and lost(), "the partition to be active again, and reported", 60)
     assert [warning.split()[1] for warning in lost()] == ["default/second-pair"]
     lab.stop_workload("second-pair")
