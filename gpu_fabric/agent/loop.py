@@ -47,6 +47,7 @@ class Agent:
         self._wake = threading.Event()
         self._stopping = False
         self._status: GpuNodeStatus | None = None
+        self._last_gpu_node: Object | None = None
         self._lost_nvlink: Collection[str] = ()
         self._unsent: deque[Object] = deque(maxlen=_MOST_UNSENT)
         self._working_until = -math.inf
@@ -101,7 +102,8 @@ class Agent:
     def reconcile(self, gpu_node: Object | None) -> float:
         """Make one pass, and report it. Returns the seconds until the next one is due."""
         if gpu_node is None:
-            return self._next_in(_NO_GPU_NODE_SECONDS)
+            return self._next_in(self._carry_on())
+        self._last_gpu_node = gpu_node
         try:
             if self._status is None:
                 self._node.recall(GpuNodeView.of(gpu_node).report)
@@ -117,8 +119,13 @@ class Agent:
                 _log.warning("could not report: %s", error)
             return _RETRY_SECONDS
         self._send_events()
-        unsettled = any(known.state and symptoms.is_unsettled(known.symptoms) for known in seen.gpus.values())
-        return self._next_in(min(_SECONDS_BY_PHASE[seen.phase], _UNSETTLED_SECONDS if unsettled else math.inf))
+        return self._next_in(_pause_after(seen))
+
+    def _carry_on(self) -> float:
+        """A pass with nowhere to report. While GPUs are on offer or in use, they must still be looked after."""
+        if self._last_gpu_node is None or (self._status and self._status.phase == "Released"):
+            return _NO_GPU_NODE_SECONDS
+        return _pause_after(self._observe(self._last_gpu_node))
 
     def _next_in(self, seconds: float) -> float:
         self._working_until = self._host.clock.monotonic() + seconds + _OVERDUE_SECONDS
@@ -194,6 +201,11 @@ def _own_node(node: Object) -> _OwnNode:
     status = node.get("status", {})
     version = status.get("nodeInfo", {}).get("kubeletVersion", "")
     return _OwnNode(status.get("capacity", {}), status.get("allocatable", {}), version)
+
+
+def _pause_after(seen: Observation) -> float:
+    unsettled = any(known.state and symptoms.is_unsettled(known.symptoms) for known in seen.gpus.values())
+    return min(_SECONDS_BY_PHASE[seen.phase], _UNSETTLED_SECONDS if unsettled else math.inf)
 
 
 def _understood(spec: Object) -> GpuNodeSpec:

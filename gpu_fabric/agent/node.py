@@ -11,7 +11,7 @@ from gpu_fabric.agent.gpus.holders import Holders
 from gpu_fabric.agent.gpus.roster import Roster
 from gpu_fabric.agent.runner import Pass, Runner
 from gpu_fabric.agent.step import NodeFacts
-from gpu_fabric.agent.steps.bind import Bind
+from gpu_fabric.agent.steps.bind import Bind, Recover
 from gpu_fabric.agent.steps.fabric import PrepareFabric
 from gpu_fabric.agent.steps.health import CheckHealth
 from gpu_fabric.agent.steps.host import CheckHost
@@ -106,6 +106,7 @@ class Node:
             Publish(self.publishing, self.fabric),
             ListWorkloads(self.publishing),
         )
+        self._recover = Recover(self._binder)
         self._drain = Drain(self.publishing, self.fabric)
         self._runner = Runner(host.clock)
         self._withdrawn = False
@@ -130,6 +131,8 @@ class Node:
                     self._runner.apply(run, [self._prepare_fabric], report=False)
             else:
                 self._wind_down(run, spec.intent)
+            if spec.intent != "Observe" and run.outcomes.keys().isdisjoint((Bind.condition, Bind.undo_condition)):
+                self._runner.apply(run, [self._recover])
             return self._with_gpus(self._observe(spec.intent, run.outcomes, run.workloads), run)
         except HostError as error:
             return self._observe(spec.intent, {"HostReady": Reason.HOST_UNUSABLE.outcome(str(error))})

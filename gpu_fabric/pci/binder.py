@@ -83,6 +83,17 @@ class Binder:
         """Bind exactly `selection`, and give back whatever else we have moved. Touches nothing else."""
         return self._run(lambda builder: builder.release(keep=builder.bind(selection) if selection else ()), dry_run)
 
+    def recover(self, inventory: Inventory) -> Report | None:
+        """End the moves that a killed run left half done, and nothing else. None if none has left a function bare."""
+        bare = [function.address for card in inventory.cards for function in card.functions if not function.driver]
+        try:
+            entries = Journal(self._host, self._state_dir, inventory).entries if bare else {}
+        except HostError:
+            return None
+        if not any(address in entries and entries[address].transit for address in bare):
+            return None
+        return self._run(lambda builder: None, dry_run=False)
+
     def release(self, selection: Selection) -> Report:
         """`converge(None)`, read back: a warning names each GPU of ours that is gone, or of `selection` on vfio."""
 

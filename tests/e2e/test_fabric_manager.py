@@ -263,10 +263,10 @@ def test_the_operators_driver_environment_is_set_and_taken_back(lab, declare, up
 
     wait_for(created, "the NVIDIADriver")
     lab.api.create(wanted("GpuPool", "operated", nodeSelector=selector, workload="container", devicePlugin=off))
-    policy = {"pool": "operated", "mode": "vgpu", "driver": {"source": "gpu-operator"}}
+    policy = {"pool": "operated", "logLevel": "info", "driver": {"source": "gpu-operator"}}
     lab.api.create(wanted("FabricManagerPolicy", "operated", **policy))
     try:
-        wait_for(lambda: {"name": "NVFM_CONFIG_FABRIC_MODE", "value": "2"} in environment(), "our entries")
+        wait_for(lambda: {"name": "NVFM_CONFIG_LOG_LEVEL", "value": "4"} in environment(), "our entries")
         assert environment()[0] == theirs[0]
         wait_for(
             lambda: "finalizers" in lab.api.get(kinds.FABRIC_MANAGER_POLICY, "operated")["metadata"], "a finalizer"

@@ -1,4 +1,4 @@
-"""The step that moves the selected cards to vfio, and whatever else we had moved back."""
+"""The steps that move the selected cards to vfio, and whatever else we had moved back."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -66,6 +66,21 @@ class Bind(Step):
     def depends_on(self, node: NodeFacts) -> object:
         """While one card backs off, another may come back, be cordoned or lose its driver."""
         return _drivers(node.inventory), set(node.ruled_out), node.cordons
+
+
+class Recover(Step):
+    """Ends a killed agent's move in a pass that does not reach `Bind`, so that no function waits without a driver."""
+
+    condition = None
+
+    def __init__(self, binder: pci.Binder) -> None:
+        self._binder = binder
+
+    def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
+        report = self._binder.recover(node.inventory)
+        if report is None:
+            return StepResult(Reason.READY.outcome())
+        return StepResult(Reason.READY.outcome(), back_off=_back_off(_logged(report)), moved=True)
 
 
 def _to_bind(node: NodeFacts) -> list[str]:
