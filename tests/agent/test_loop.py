@@ -6,8 +6,11 @@ import threading
 import pytest
 from prometheus_client import generate_latest
 
+from gpu_fabric import pci
 from gpu_fabric.host import HostError
-from tests.agent.rig import BASE, pod, pool
+from tests.agent.reporting import GPU
+from tests.agent.rig import BASE, eventually, pod, pool
+from tests.pci.rigs import Killed, intercept
 
 GRACE = "0009:01:00.0"
 
@@ -85,3 +88,27 @@ def test_a_hung_fabric_manager_is_named_soon_and_steadily(serving, monkeypatch):
         writes = node.writes
         assert (node.watch(200), node.writes, node.agent.working) == (phases[-1:], writes, True)
     node.seconds_until(lambda: node.phase[0] == "Ready", at_most=120)
+
+
+def test_a_bad_gpu_leaves_the_offer_while_there_is_no_gpu_node(serving):
+    node = serving()
+    node.host.remove_from_bus(GPU)
+    assert node.agent.reconcile(None) <= 15
+    eventually(lambda: node.rig.kubelet.allocatable()[BASE] == 7)
+
+
+@pytest.mark.parametrize("intent", ["Serve", "Drain"])
+def test_a_killed_move_is_ended_by_a_pass_that_does_not_bind(reporting, intent):
+    node = reporting(pool(None, {"devices": {"ids": ["10de:1eb8"]}}))  # no card matches, so the pass stops early
+
+    def die_after_the_unbind(path, text, write):
+        if node.host.drivers()[GPU] is None:
+            raise Killed
+        write()
+
+    binder = pci.Binder(intercept(node.host, die_after_the_unbind), node.rig.state_dir)
+    with pytest.raises(Killed):
+        binder.bind(pci.Selection(addresses=[GPU]))
+    assert node.host.drivers()[GPU] is None
+    node.declare(intent=intent)
+    assert node.host.drivers()[GPU] == "nvidia"
