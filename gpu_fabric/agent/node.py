@@ -39,7 +39,7 @@ _PHASE_BY_STATE: dict[str, Phase] = {"working": "Converging", "blocked": "Blocke
 _PHASE_BY_INTENT: dict[Intent, Phase] = {"Serve": "Ready", "Observe": "Idle", "Drain": "Idle", "Release": "Released"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Observation:
     """What a pass came to. `steps` are in the order in which they ran, by condition type."""
 
