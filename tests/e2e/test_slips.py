@@ -159,7 +159,7 @@ def test_after_a_restore_of_etcd_everyone_acts_on_what_it_holds(lab, scene):
     for count in range(1500):  # or the restored cluster would soon be past the lost versions
         lab.api.patch(kinds.NAMESPACE, "default", {"metadata": {"annotations": {"count": str(count)}}})
     lab.api.patch(kinds.GPU_POOL, "desk", {"spec": {"devicePlugin": {"resourceName": "example.com/lost"}}})
-    wait_for(lambda: offered() == {"example.com/lost"}, "the change that will be lost")
+    wait_for(lambda: offered() == {"example.com/lost", "example.com/lost-audio"}, "the change that will be lost")
     lab.plane.stop()
     shutil.rmtree(etcd)
     backup.rename(etcd)
