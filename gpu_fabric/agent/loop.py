@@ -86,9 +86,9 @@ class Agent:
             while not self._stopping:
                 heartbeat()
                 self._wake.clear()
-                # Before the first list, a missing GpuNode says nothing.
                 gpu_node = self._informer.get(self._identity.node)
-                pause = self.reconcile(gpu_node) if gpu_node or self._informer.current else _NO_GPU_NODE_SECONDS
+                listed = gpu_node or self._informer.current  # or else a missing GpuNode says nothing
+                pause = self.reconcile(gpu_node) if listed else self._carry_on()
                 if not self._stopping:
                     self._host.clock.wait(self._wake, pause)
         finally:

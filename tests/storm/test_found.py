@@ -4,8 +4,11 @@ import pytest
 
 from gpu_fabric import pci
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.spec import names
+from tests.storm.cluster.api_server import DEFINITION
 from tests.storm.node.containers import RivalPlugin
 from tests.storm.storm import started_storm
+from tests.storm.truth import Truth
 
 
 def test_the_holder_of_a_removed_card_does_not_hold_its_successor(tmp_path):
@@ -31,3 +34,18 @@ def test_a_lost_partition_is_reported_and_mended_while_a_rival_pauses_the_agent(
         assert "ForeignPublisher" in report
         assert f"NvLinkLost: {vm.name}" in report
         assert board.nvidia.active() == [vm.partition]
+
+
+@pytest.mark.slow
+def test_a_dead_gpu_leaves_the_offer_while_the_gpu_node_kind_is_gone():
+    with started_storm(0) as storm:
+        world, board = storm.world, storm.world.board
+        gpu = board.gpus[0]
+        definition = DEFINITION, f"gpunodes.{names.GROUP}", ""
+        world.stack.withheld.add(definition)
+        world.server.delete(*definition)
+        world.scheduler.sleep(5)
+        assert Truth(board).offers(gpu)
+        board.remove_from_bus(gpu)
+        world.scheduler.sleep(30)
+        assert not Truth(board).offers(gpu)
