@@ -115,7 +115,7 @@ def test_an_interrupted_demo_leaves_no_process(marker, number):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     )
-    busy = "gpu_fabric\0controller" if number == signal.SIGINT else "kube-scheduler"
+    busy = "lab_main\0controller" if number == signal.SIGINT else "kube-scheduler"
     wait_for(lambda: any(busy in command for command in survivors(marker)), "the demo to be under way", 240)
     os.killpg(demo.pid, number)
     assert b"Traceback" not in demo.communicate()[1]
