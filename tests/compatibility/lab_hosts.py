@@ -10,6 +10,9 @@ from gpu_fabric.host import BlockedError, HostError
 from gpu_fabric.lab.hardware import SimulatedHost
 
 _open = functools.cache(SimulatedHost)
+# The first release runs nvidia-smi for one card while it unbinds another, which can hang that unbind.
+# Its first install is not what is tested, so its calls take turns.
+_one_at_a_time = threading.Lock()
 
 
 class _Call(socketserver.BaseRequestHandler):
@@ -21,7 +24,8 @@ class _Call(socketserver.BaseRequestHandler):
 def _answer(root, method, args, kwargs):
     """Our own errors go by name, since the other side has its own classes."""
     try:
-        return None, getattr(_open(root), method)(*args, **kwargs)
+        with _one_at_a_time:
+            return None, getattr(_open(root), method)(*args, **kwargs)
     except BlockedError as error:
         return "BlockedError", error.args
     except HostError as error:
