@@ -66,7 +66,7 @@ def _serve(kubeconfig_by_node, recording, identities, prepared):
     passes, patches = recording
 
     class Replay:
-        def __init__(self, _host, _state_dir, *, pod, patch_status, read_status, wake):
+        def __init__(self, _host, _state_dir, *, patch_status, **_):
             self._left, self._patches, self._patch = list(passes), list(patches), patch_status
 
         def recall(self, _report):
