@@ -83,14 +83,14 @@ class DevicePluginArgs(TypedDict, total=False):
     numa_hints: Input[bool | None]
     """VM pools: tell the kubelet each GPU's NUMA node, for its Topology Manager policy. Unset means off."""
     version: Input[str | None]
-    """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
+    """With container GPUs: the release of NVIDIA's device plugin. The default is v0.20.0."""
     image: Input[str | None]
-    """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
+    """With container GPUs: the whole image reference of NVIDIA's device plugin, for a mirror."""
     runtime_class_name: Input[str | None]
-    """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
+    """With container GPUs: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
     pass_device_specs: bool | None
-    """Container pools: tell the kubelet each container's device nodes, so that a reload of systemd or the static
-    CPU policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
+    """With container GPUs: tell the kubelet each container's device nodes, so that a reload of systemd or the
+    static CPU policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
 
 
 class NodeImageArgs(TypedDict, total=False):
@@ -198,14 +198,16 @@ class FabricManagerArgs(TypedDict, total=False):
 
 
 class DraArgs(TypedDict, total=False):
-    """Publishing through NVIDIA's DRA driver."""
+    """Publishing through a DRA driver: NVIDIA's, or ours for VMs."""
 
     enabled: Input[bool | None]
     """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
+    driver: Literal["nvidia", "gpu-fabric"] | None
+    """Unset means `nvidia`. With `gpu-fabric` the agent is the driver, and GPUs stay on vfio between VMs."""
     version: Input[str | None]
-    """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
+    """The release of NVIDIA's driver, v0.4.0 or later. The default is in the tag of `image`, or else v0.5.0."""
     image: Input[str | None]
-    """The driver's whole image reference, for a mirror."""
+    """The whole image reference of NVIDIA's DRA driver, for a mirror."""
     driver_root: Input[str | None]
     """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the
     OS."""
@@ -225,6 +227,8 @@ class PoolArgs(TypedDict, total=False):
     """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
     devices: Input[DeviceSelectionArgs]
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
+    container_gpus: int | None
+    """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
     max_unavailable: Input[int]
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Input[int]
@@ -240,7 +244,7 @@ class PoolArgs(TypedDict, total=False):
     fabric_manager: FabricManagerArgs | None
     """How Fabric Manager is set up. The default is full passthrough."""
     dra: DraArgs | None
-    """Publishing through NVIDIA's DRA driver."""
+    """Publishing through a DRA driver."""
 
 
 class GpuPassthroughClusterArgs(TypedDict, total=False):
@@ -277,6 +281,8 @@ class GpuPoolArgs(TypedDict, total=False):
     """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
     devices: Input[DeviceSelectionArgs]
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
+    container_gpus: int | None
+    """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
     max_unavailable: Input[int]
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Input[int]
@@ -292,7 +298,7 @@ class GpuPoolArgs(TypedDict, total=False):
     fabric_manager: FabricManagerArgs | None
     """How Fabric Manager is set up. The default is full passthrough."""
     dra: DraArgs | None
-    """Publishing through NVIDIA's DRA driver."""
+    """Publishing through a DRA driver."""
     namespace: Input[str]
     """The namespace of gpu-fabric's pods. GpuPassthroughCluster creates it."""
     image_pull_secrets: Input[Sequence[Input[str]]]
@@ -339,14 +345,16 @@ class FabricManagerPolicyArgs(TypedDict, total=False):
 
 
 class DraDriverArgs(TypedDict, total=False):
-    """NVIDIA's DRA driver on the nodes of an existing pool."""
+    """A DRA driver on the nodes of an existing pool."""
 
     enabled: Input[bool | None]
     """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
+    driver: Literal["nvidia", "gpu-fabric"] | None
+    """Unset means `nvidia`. With `gpu-fabric` the agent is the driver, and GPUs stay on vfio between VMs."""
     version: Input[str | None]
-    """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
+    """The release of NVIDIA's driver, v0.4.0 or later. The default is in the tag of `image`, or else v0.5.0."""
     image: Input[str | None]
-    """The driver's whole image reference, for a mirror."""
+    """The whole image reference of NVIDIA's DRA driver, for a mirror."""
     driver_root: Input[str | None]
     """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the
     OS."""

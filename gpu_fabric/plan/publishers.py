@@ -75,8 +75,10 @@ NVIDIA_DRA = PublisherTraits(
     pod_component="dra-driver",
     seen_as=("dra",),
 )
+OWN_DRA = PublisherTraits("gpu-fabric-dra", "our DRA driver", RunBy.AGENT, Interface.DRA)
 _ROWS = (
     PublisherTraits("device-plugin", "our device plugin", RunBy.AGENT, Interface.DEVICE_PLUGIN),
+    OWN_DRA,
     NVIDIA_PLUGIN,
     NVIDIA_DRA,
     PublisherTraits(

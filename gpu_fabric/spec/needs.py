@@ -113,7 +113,7 @@ def needs_vfio(pool: PoolKeys, image: NodeImageSettings) -> bool:
 
 
 def needs_nvidia_driver(pool: PoolKeys) -> bool:
-    return roles.binder(pool) != "agent" or roles.fabric_mode(pool) == "shared-nvswitch"
+    return roles.binder(pool) != "agent" or roles.fabric_mode(pool) == "shared-nvswitch" or bool(pool.container_gpus)
 
 
 def needs_host_processes(pool: PoolKeys) -> bool:
@@ -153,6 +153,8 @@ def pinning_obstacle(pool: PoolKeys, image: NodeImageSettings) -> str | None:
         return "shared-nvswitch mode needs NVIDIA's driver on it first, to read the module IDs and train the links"
     if roles.binder(pool) == "none":
         return "this pool keeps its GPUs on NVIDIA's driver"
+    if pool.container_gpus:
+        return "containerGpus keeps some GPUs on NVIDIA's driver, and an ID pins every GPU of its model"
     if image.cpu == "grace":
         return "a GPU on Grace belongs to nvgrace_gpu_vfio_pci, not to vfio-pci"
     takes_every_gpu = pool.devices.ids is None and pool.devices.addresses is None

@@ -11,6 +11,7 @@ from gpu_fabric.spec.base.marks import (
     LABELS_OUTPUT,
     OUTPUT,
     PLAIN,
+    RESOLVED,
     UNREAD_OUTPUT,
     OnChange,
 )
@@ -107,6 +108,8 @@ class PoolSettings(Model):
     """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
     devices: Annotated[DeviceSelection, OnChange.BY_KEY, OUTPUT] = Field(default_factory=DeviceSelection)
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
+    container_gpus: Annotated[WholeNumber | None, OnChange.DRAIN, RESOLVED, PLAIN] = Field(default=None, ge=0, le=63)
+    """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
     max_unavailable: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=1, ge=1, le=100_000)
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=0, ge=0, le=100_000)
@@ -127,4 +130,4 @@ class PoolKeys(PoolSettings):
     fabric_manager: Annotated[FabricManagerSettings | None, OnChange.BY_KEY, PLAIN] = None
     """How Fabric Manager is set up. The default is full passthrough."""
     dra: Annotated[DraSettings | None, OnChange.BY_KEY, PLAIN] = None
-    """Publishing through NVIDIA's DRA driver."""
+    """Publishing through a DRA driver."""

@@ -21,7 +21,10 @@ from gpu_fabric.spec.base.marks import (
 from gpu_fabric.spec.base.model import CelRule, Model, fold
 from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, Image, ObjectName, Text
 
-Publisher = Literal["device-plugin", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"]
+Publisher = Literal[
+    "device-plugin", "gpu-fabric-dra", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"
+]
+OWN_PUBLISHERS: tuple[Publisher, ...] = ("device-plugin", "gpu-fabric-dra")
 # These move each GPU to vfio themselves, when a VM starts. For the others the agent does.
 BINDING_PUBLISHERS: tuple[Publisher, ...] = ("dra",)
 
@@ -132,14 +135,14 @@ class DevicePluginSettings(Model):
     numa_hints: Annotated[bool | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """VM pools: tell the kubelet each GPU's NUMA node, for its Topology Manager policy. Unset means off."""
     version: Annotated[_Version | None, OnChange.LIVE, OUTPUT] = None
-    """Container pools: the release of NVIDIA's device plugin. The default is v0.20.0."""
+    """With container GPUs: the release of NVIDIA's device plugin. The default is v0.20.0."""
     image: Annotated[Image | None, OnChange.LIVE, UNREAD_TEXT_OUTPUT] = None
-    """Container pools: the whole image reference of NVIDIA's device plugin, for a mirror."""
+    """With container GPUs: the whole image reference of NVIDIA's device plugin, for a mirror."""
     runtime_class_name: Annotated[ObjectName | None, OnChange.LIVE, OUTPUT] = None
-    """Container pools: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
+    """With container GPUs: the RuntimeClass of NVIDIA's container runtime, where that is not the nodes' default."""
     pass_device_specs: Annotated[bool | None, OnChange.LIVE, PLAIN] = None
-    """Container pools: tell the kubelet each container's device nodes, so that a reload of systemd or the static CPU
-    policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
+    """With container GPUs: tell the kubelet each container's device nodes, so that a reload of systemd or the static
+    CPU policy cannot take them away. It makes the plugin's pod privileged. Unset means off."""
 
     cel_rules: ClassVar = (
         CelRule(
@@ -159,14 +162,16 @@ class DevicePluginSettings(Model):
 
 
 class DraSettings(Model):
-    """Publishing through NVIDIA's DRA driver."""
+    """Publishing through a DRA driver: NVIDIA's, or ours for VMs."""
 
     enabled: Annotated[bool | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
+    driver: Annotated[Literal["nvidia", "gpu-fabric"] | None, OnChange.DRAIN, RESOLVED, PLAIN] = None
+    """Unset means `nvidia`. With `gpu-fabric` the agent is the driver, and GPUs stay on vfio between VMs."""
     version: Annotated[_Version | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
-    """The driver's release, v0.4.0 or later. The default is the one in the tag of `image`, or else v0.5.0."""
+    """The release of NVIDIA's driver, v0.4.0 or later. The default is in the tag of `image`, or else v0.5.0."""
     image: Annotated[Image | None, OnChange.DRAIN, RESOLVED, MaybeOutput(PLACEHOLDER)] = None
-    """The driver's whole image reference, for a mirror."""
+    """The whole image reference of NVIDIA's DRA driver, for a mirror."""
     driver_root: Annotated[_HostPath | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """Where NVIDIA's GPU driver is installed on the nodes. The default follows from the driver's source and the OS."""
     feature_gates: Annotated[
@@ -188,6 +193,10 @@ class DraSettings(Model):
             for gate, why in _REFUSED_GATES.items()
         ),
     )
+
+    @property
+    def is_ours(self) -> bool:
+        return self.driver == "gpu-fabric"
 
     @property
     def driver_version(self) -> str:
@@ -232,5 +241,5 @@ def choose_publisher(
     if plugin.enabled is not False:
         return "host-device-plugin" if on_host else "nvidia-device-plugin" if containers else "device-plugin"
     if dra is not None and dra.enabled:
-        return "host-dra" if on_host else "dra"
+        return "gpu-fabric-dra" if dra.is_ours else "host-dra" if on_host else "dra"
     return "none"

@@ -35,7 +35,12 @@ def binder(pool: PoolKeys) -> Binder:
     return "publisher" if publisher(pool) in BINDING_PUBLISHERS else "agent"
 
 
+def runs_nvidia_plugin(pool: PoolKeys) -> bool:
+    """Whether we deploy NVIDIA's device plugin, for all of a node's GPUs or for the containers' share."""
+    return publisher(pool) == "nvidia-device-plugin" or bool(pool.container_gpus)
+
+
 def host_settings(pool: PoolKeys) -> FabricManagerSettings | None:
     """The Fabric Manager settings that the nodes apply: none without a policy, or where a VM gets the whole board."""
-    whole_board = binder(pool) == "agent" and fabric_mode(pool) == "full-passthrough"
+    whole_board = binder(pool) == "agent" and fabric_mode(pool) == "full-passthrough" and not pool.container_gpus
     return None if whole_board else pool.fabric_manager

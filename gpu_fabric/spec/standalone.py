@@ -28,4 +28,4 @@ class StandalonePolicy(_OfPool, FabricManagerSettings):
 
 
 class StandaloneDraDriver(_OfPool, DraSettings):
-    """NVIDIA's DRA driver on the nodes of an existing pool."""
+    """A DRA driver on the nodes of an existing pool."""
