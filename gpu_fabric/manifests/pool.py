@@ -6,6 +6,7 @@ from gpu_fabric.formats.plain_data import without_empty
 from gpu_fabric.manifests.common import Object, kube_object, revision, revision_of
 from gpu_fabric.manifests.driver import driver_objects
 from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
+from gpu_fabric.manifests.publishers.own_dra import own_dra_annotations
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
@@ -29,7 +30,10 @@ def policy_objects(
 def dra_driver_objects(pool: PoolSpec, options: DeploymentOptions, *, inline: bool) -> dict[str, Object]:
     assert pool.dra is not None
     needs = dra_objects(pool, options)
-    return needs | {MAIN_ROLE: _attachment("DraDriver", pool.name, pool.dra.to_data(), needs.values(), inline)}
+    driver = _attachment("DraDriver", pool.name, pool.dra.to_data(), needs.values(), inline)
+    if pool.dra.is_ours:
+        driver["metadata"].setdefault("annotations", {}).update(own_dra_annotations(pool))
+    return needs | {MAIN_ROLE: driver}
 
 
 def pool_objects(pool: PoolSpec, options: DeploymentOptions, agent_revision: object = None) -> dict[str, Object]:

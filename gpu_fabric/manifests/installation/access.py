@@ -1,4 +1,4 @@
-"""What the controller and the agents may do: RBAC, and the admission policy that confines an agent to its node."""
+"""What the controller and the agents may do: RBAC, and the admission policies that confine an agent to its node."""
 
 from gpu_fabric.manifests.common import (
     Object,
@@ -10,7 +10,8 @@ from gpu_fabric.manifests.common import (
     scc_rule,
     service_account,
 )
-from gpu_fabric.spec import names
+from gpu_fabric.manifests.slice_guard import own_slices_only
+from gpu_fabric.spec import names, own_dra
 from gpu_fabric.spec.cluster import Installation
 
 _WANTED = ["gpupools", "fabricmanagerpolicies", "dradrivers"]
@@ -145,11 +146,16 @@ def agent_access(installation: Installation) -> dict[str, Object]:
         rule(names.GROUP, ["gpunodes/status"], "update"),
         rule("", ["nodes"], f"get {_READ}"),  # to read its own offer back; RBAC cannot narrow that to one Node
         rule("", ["nodes/status"], "patch"),
+        rule("resource.k8s.io", ["resourceclaims"], "get"),  # the kubelet passes a claim's name, not its devices
+        rule("resource.k8s.io", ["resourceslices"], f"{_READ} create update patch delete"),
         scc_rule("privileged"),
     ]
-    policy = admission_policy(names.AGENT, "agent", _confinement(installation.namespace))
-    return _account(names.AGENT, "agent", installation.namespace, rules) | _named(
-        "agent", ("policy", "policy-binding"), policy
+    namespace, roles = installation.namespace, ("policy", "policy-binding")
+    slices = own_slices_only(names.AGENT, namespace, own_dra.DRIVER, "a gpu-fabric agent")
+    return (
+        _account(names.AGENT, "agent", namespace, rules)
+        | _named("agent", roles, admission_policy(names.AGENT, "agent", _confinement(namespace)))
+        | _named("agent-slices", roles, admission_policy(f"{names.AGENT}-slices", "agent", slices))
     )
 
 

@@ -16,6 +16,7 @@ from gpu_fabric.manifests.common import (
 )
 from gpu_fabric.manifests.publishers import dra_classes
 from gpu_fabric.manifests.publishers.dra_classes import COMPONENT
+from gpu_fabric.manifests.slice_guard import own_slices_only
 from gpu_fabric.plan.dra import resolve_dra
 from gpu_fabric.plan.publishers import NVIDIA_DRA
 from gpu_fabric.spec import names, roles, versions
@@ -38,16 +39,13 @@ _RULES = [
 ]
 
 
-def dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
-    """A DraDriver's children, by role. Only `pool.dra` decides which roles there are.
-
-    They outlive `enabled: false`: a node keeps its driver pod until its last VM has ended.
-    """
-    if pool.dra is None:
-        return {}
+def nvidia_dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
+    """A DraDriver's children, by role."""
+    assert pool.dra is not None
     name, namespace = NVIDIA_DRA.daemon_set_name(pool.name), placement.namespace
     role, role_binding = grant(name, COMPONENT, namespace, _RULES)
-    policy, policy_binding = admission_policy(name, COMPONENT, _own_slices_only(name, namespace))
+    guard = own_slices_only(name, namespace, DRA_DRIVER, "the DRA driver")
+    policy, policy_binding = admission_policy(name, COMPONENT, guard)
     pod = _pod(pool, placement)
     plugin = daemon_set(name, COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, {"type": "OnDelete"})
     plugin["metadata"]["annotations"] = {_RENDERED_FOR_ANNOTATION: json.dumps(_pool_facts(pool))}
@@ -178,31 +176,3 @@ def _host_mount(
 ) -> tuple[Object, Object]:
     """A hostPath volume and its mount."""
     return {"name": name, "hostPath": {"path": path, "type": kind}}, {"name": name, "mountPath": at or path, **options}
-
-
-def _own_slices_only(account: str, namespace: str) -> Object:
-    slices = {
-        "apiGroups": ["resource.k8s.io"],
-        "apiVersions": ["*"],
-        "operations": ["CREATE", "UPDATE", "DELETE"],
-        "resources": ["resourceslices"],
-    }
-    is_driver = f"request.userInfo.username == 'system:serviceaccount:{namespace}:{account}'"
-    node = "request.userInfo.extra[?'authentication.kubernetes.io/node-name'][0].orValue('')"
-    # Both the node and the driver of a slice are immutable, so an update needs no look at the old one.
-    return {
-        "matchConstraints": {"resourceRules": [slices]},
-        "matchConditions": [{"name": "dra-driver", "expression": is_driver}],
-        "variables": [
-            {"name": "node", "expression": node},
-            {"name": "slice", "expression": "(request.operation == 'DELETE' ? oldObject : object).spec"},
-        ],
-        "validations": [
-            {
-                "expression": "variables.node != '' && variables.slice.?nodeName.orValue('') == variables.node"
-                f" && variables.slice.pool.name == variables.node && variables.slice.driver == '{DRA_DRIVER}'",
-                "message": f"the DRA driver may change only the {DRA_DRIVER} slices of the node that its pod runs on",
-                "reason": "Forbidden",
-            }
-        ],
-    }

@@ -1,4 +1,4 @@
-"""NVIDIA's device plugin, for pools whose GPUs go to containers."""
+"""NVIDIA's device plugin, for the GPUs that go to containers: all of a pool's, or its `containerGpus`."""
 
 from gpu_fabric.manifests.common import Object, daemon_set, grant, scc_rule, service_account
 from gpu_fabric.plan.publishers import NVIDIA_PLUGIN

@@ -76,8 +76,11 @@ def _pod_policy(pool: PoolSpec) -> Object:
     )
     audio, gpus = (f"quantity(string(l[?'{name}'].orValue('0')))" for name in (every.audio, every.gpus))
     checks.append((f"variables.limits.all(l, !{audio}.isGreaterThan({gpus}))", _audio_needs_gpus(pool)))
-    return _policy(
-        [_rule("", "pods", "CREATE")], {"asks-for-devices": f"{_CONTAINERS}.exists(c, {asks})"}, variables, checks
+    return policy_spec(
+        [resource_rule("", "pods", "CREATE")],
+        {"asks-for-devices": f"{_CONTAINERS}.exists(c, {asks})"},
+        variables,
+        checks,
     )
 
 
@@ -116,10 +119,10 @@ def _vm_policy(pool: PoolSpec) -> Object:
     changed = "request.operation == 'CREATE' || dyn(object).spec.?template != dyn(oldObject).spec.?template"
     has_domain = "dyn(object).spec.?template.?spec.?domain.hasValue() || dyn(object).spec.?domain.hasValue()"
     rules = [
-        _rule("kubevirt.io", "virtualmachines", "CREATE", "UPDATE"),
-        _rule("kubevirt.io", "virtualmachineinstances", "CREATE"),
+        resource_rule("kubevirt.io", "virtualmachines", "CREATE", "UPDATE"),
+        resource_rule("kubevirt.io", "virtualmachineinstances", "CREATE"),
     ]
-    return _policy(rules, {"changed": changed, "has-domain": has_domain}, variables, checks)
+    return policy_spec(rules, {"changed": changed, "has-domain": has_domain}, variables, checks)
 
 
 def _is_flexible(pool: PoolSpec) -> bool:
@@ -160,11 +163,11 @@ def _audio_needs_gpus(pool: PoolSpec) -> str:
     return f"{every.audio} is the audio function of a card that you have. Ask for at least as many of {every.gpus}"
 
 
-def _rule(group: str, resource: str, *operations: str) -> Object:
+def resource_rule(group: str, resource: str, *operations: str) -> Object:
     return {"apiGroups": [group], "apiVersions": ["v1"], "operations": list(operations), "resources": [resource]}
 
 
-def _policy(
+def policy_spec(
     rules: list[Object], conditions: dict[str, str], variables: dict[str, str], checks: list[tuple[str, str]]
 ) -> Object:
     return {
