@@ -8,6 +8,9 @@ from gpu_fabric.api.views.dra import ClaimView
 from gpu_fabric.api.views.kubevirt import InstanceView, MachineView
 from gpu_fabric.api.views.tenant_pod import EventView, TenantPodView
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.spec import own_dra, resources
+
+GPU_DRIVERS = (resources.DRA_DRIVER, own_dra.DRIVER)
 
 
 @dataclass(frozen=True)

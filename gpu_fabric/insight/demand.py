@@ -12,14 +12,17 @@ from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.controller.evaluation import Evaluation
 from gpu_fabric.controller.resolved import ResolvedPool
 from gpu_fabric.insight import scheduling
-from gpu_fabric.insight.cluster import Cluster
+from gpu_fabric.insight.cluster import GPU_DRIVERS, Cluster
 from gpu_fabric.insight.explanation import Explanation
 from gpu_fabric.manifests.publishers.dra_classes import standard_classes
-from gpu_fabric.spec import names, resources
+from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.plan.publishers import RunBy
+from gpu_fabric.spec import names, own_dra, resources
 from gpu_fabric.text import listing
 
 _STANDARD_CLASSES = {View.of(obj).name for obj in standard_classes().values()}
-_PARTITION_ATTRIBUTE = f"{resources.DRA_DRIVER}/partition"
+_PARTITION_ATTRIBUTES = tuple(f"{driver}/partition" for driver in GPU_DRIVERS)
+_BESIDE_GPUS: tuple[own_dra.DeviceType, ...] = ("nvswitch", "audio")
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,15 @@ class Demand:
 def on_offer(pool: ResolvedPool, device_classes: Collection[str]) -> list[str]:
     """The extended resources and DeviceClasses by which the pool's GPUs are asked for.
 
-    NVIDIA's standard classes reach every DRA pool, but only if they are among the cluster's `device_classes`.
+    NVIDIA's standard classes reach every pool of its DRA driver, if they are among the cluster's `device_classes`.
     """
-    group = pool.plan.primary
+    return [name for group in pool.plan.groups for name in _of_group(group, device_classes)]
+
+
+def _of_group(group: GpuGroup, device_classes: Collection[str]) -> list[str]:
+    if group.device_class and group.publisher.run_by is RunBy.AGENT:
+        beside = (own_dra.class_beside(group.device_class, each) for each in _BESIDE_GPUS)
+        return [group.device_class, *(name for name in beside if name in device_classes)]
     if group.device_class:
         return [group.device_class, *sorted(_STANDARD_CLASSES.intersection(device_classes))]
     return [group.publisher.fixed_resource] if group.publisher.fixed_resource else group.resources.all()
@@ -65,10 +74,11 @@ def demand_of(pod: TenantPodView, claims: list[ClaimView], cluster: Cluster, eva
     pending = [claim for claim in claims if not claim.allocated]
     requests = [request for claim in pending for request in claim.requests if ours(request.device_class)]
     classes = sum((Counter({each.device_class: each.devices}) for each in requests), Counter[str]())
-    exclusive = [each for each in requests if not each.admin_access]
+    beside = {own_dra.class_of(pool.spec, each) for pool in pools for each in _BESIDE_GPUS}
+    exclusive = [each for each in requests if not each.admin_access and each.device_class not in beside]
     # With selectors of its own, which are not evaluated, "all" may be as few as one.
     whole_node = any(each.takes_all and not each.has_selectors for each in exclusive)
-    partition = any(name.startswith(_PARTITION_ATTRIBUTE) for claim in pending for name in claim.matched_attributes)
+    partition = any(name.startswith(_PARTITION_ATTRIBUTES) for claim in pending for name in claim.matched_attributes)
     reserved = [resources.reserved(pool.spec) for pool in pools]
     partition |= any(name in asked for each in reserved for name in each.partitions.values())
     others = {name for each in reserved for name in (each.counter, each.nvswitches, each.audio)}
@@ -77,9 +87,9 @@ def demand_of(pod: TenantPodView, claims: list[ClaimView], cluster: Cluster, eva
 
 
 def _allocated_on(claims: list[ClaimView], cluster: Cluster) -> str | None:
-    """The node of the claims' GPUs. Without a slice that is their pool's name, as NVIDIA's driver names it so."""
+    """The node of the claims' GPUs. Without a slice that is their pool's name, as both drivers name it so."""
     nodes = {each.pool: each.node for each in cluster.snapshot.slices.values()}
-    devices = (each for claim in claims for each in claim.devices if each.driver == resources.DRA_DRIVER)
+    devices = (each for claim in claims for each in claim.devices if each.driver in GPU_DRIVERS)
     return next((nodes.get(each.pool) or each.pool for each in devices), None)
 
 
@@ -88,9 +98,10 @@ def why_no_pool(demand: Demand, cluster: Cluster, evaluation: Evaluation) -> Exp
     pools, classes = _pools(evaluation), cluster.device_classes
     offered = {name for pool in pools for name in on_offer(pool, classes)}
     own_classes = sorted({name for pool in pools if (name := pool.plan.primary.device_class)})
+    by_nvidia = any(pool.plan.primary.device_class and pool.publisher.run_by is not RunBy.AGENT for pool in pools)
     for name in sorted(demand.names - offered):
         if name in _STANDARD_CLASSES and own_classes:
-            fix = f"ask for one of {listing(own_classes)}, or set dra.standardDeviceClasses in one pool"
+            fix = f"ask for one of {listing(own_classes)}{', or set dra.standardDeviceClasses in one pool' * by_nvidia}"
             return Explanation("failed", Reason.NOT_OFFERED, f"there is no DeviceClass {name}; {fix}")
         if owner := next((pool for pool in pools if name in _in_any_mode(pool)), None):
             own = on_offer(owner, classes)
@@ -122,7 +133,8 @@ def _pools(evaluation: Evaluation) -> list[ResolvedPool]:
 
 
 def _in_any_mode(pool: ResolvedPool) -> list[str]:
-    return [*resources.reserved(pool.spec).all(), resources.base_name(pool.spec), resources.device_class(pool.spec)]
+    classes = [resources.device_class(pool.spec), *(own_dra.class_of(pool.spec, each) for each in _BESIDE_GPUS)]
+    return [*resources.reserved(pool.spec).all(), resources.base_name(pool.spec), *classes]
 
 
 def _slip(name: str, known: set[str]) -> str | None:

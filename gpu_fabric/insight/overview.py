@@ -12,9 +12,9 @@ from gpu_fabric.api.views.dra import ClaimView, SliceView
 from gpu_fabric.api.views.gpu_node import DeviceView
 from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation, PoolEvaluation
 from gpu_fabric.insight import scheduling
-from gpu_fabric.insight.cluster import Cluster
+from gpu_fabric.insight.cluster import GPU_DRIVERS, Cluster
 from gpu_fabric.pci import is_vfio
-from gpu_fabric.spec import names, resources
+from gpu_fabric.spec import names
 
 FORMAT_VERSION = 1
 
@@ -186,6 +186,6 @@ def _holders_by_dra(claims: Iterable[ClaimView], slices: Iterable[SliceView]) ->
         users = ", ".join(f"{claim.namespace}/{name}" for name in claim.reserved_for)
         for each in claim.devices:
             place = located.get((each.pool, each.device))
-            if place and each.driver == resources.DRA_DRIVER and not each.admin_access:
+            if place and each.driver in GPU_DRIVERS and not each.admin_access:
                 holders[place[0]][place[1]] = users or f"claim {claim.qualified_name}"
     return holders

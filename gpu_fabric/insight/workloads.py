@@ -101,9 +101,10 @@ def _explain_pod(pod: TenantPodView, workload: Workload, cluster: Cluster, evalu
     namespace, claims = pod.namespace, []
     for declared, name in pod.claims:
         if (claim := cluster.claims.get(f"{namespace}/{name}") if name else None) is None:
-            return Explanation(
-                "waiting", Reason.CLAIM_MISSING, f"it has no claim yet; create {declared} in {namespace}"
-            )
+            # A quota or an admission policy refuses the claim that is made from a template, and the pod only waits.
+            refusal = _latest_warning(workload, pod, ignoring="FailedScheduling")
+            fix = f"mend this: {refusal}" if "forbidden" in refusal else f"create {declared} in {namespace}"
+            return Explanation("waiting", Reason.CLAIM_MISSING, f"it has no claim yet; {fix}")
         claims.append(claim)
     return why_unplaced(pod, demand_of(pod, claims, cluster, evaluation), cluster, evaluation, workload.placed_pods)
 

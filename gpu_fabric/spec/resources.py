@@ -114,7 +114,7 @@ def clashes(pools: Iterable[PoolKeys]) -> Iterator[Clash]:
             yield clash
         else:
             owners = dict.fromkeys(own_names, pool) | owners
-        if pool.dra is not None and pool.dra.standard_device_classes:
+        if pool.dra is not None and pool.dra.standard_device_classes and not pool.dra.is_ours:
             if class_owner is None:
                 class_owner = pool
             else:

@@ -6,6 +6,7 @@ from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
 
 SHARED = {"fabricManager": {"mode": "shared-nvswitch"}}
 DRA = {"devicePlugin": {"enabled": False}, "dra": {"enabled": True}}
+OWN_DRA = DRA | {"dra": {"enabled": True, "driver": "gpu-fabric"}}
 
 
 def pool(name="hgx", **keys):

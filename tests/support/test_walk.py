@@ -24,7 +24,7 @@ from gpu_fabric.spec.fabric import MODES, DriverSource
 from gpu_fabric.spec.node_image import NodeImageSettings
 from gpu_fabric.spec.support import table
 from gpu_fabric.spec.support.setup import setup_of
-from tests.spec.declarations import DRA
+from tests.spec.declarations import DRA, OWN_DRA
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ SYSTEMS = [
     {"os": "bottlerocket", "variant": "aws-k8s-1.28-nvidia", "version": "1.15.0"},
     {"os": "talos", "version": "1.10"},
 ]
-PUBLISHING = [{"devicePlugin": {"enabled": True}}, DRA, {"devicePlugin": {"enabled": False}}]
+PUBLISHING = [{"devicePlugin": {"enabled": True}}, DRA, OWN_DRA, {"devicePlugin": {"enabled": False}}]
 DRIVER = {"version": "595.91.07", "os": "ubuntu24.04"}
 POLICIES = [
     None,
@@ -60,6 +60,7 @@ FURTHER = [
     {"fabricManager": {"driver": DRIVER | {"repoConfigMap": "mirror"}}},
     {"dra": {"version": "v0.4.1", "driverRoot": "/opt"}},
     {"devicePlugin": {"passDeviceSpecs": True}},
+    {"containerGpus": 2},
     {"nodeImage": {"cpu": "grace"}},
     {"nodeImage": {"os": "ubuntu", "packages": ["psmisc"], "vfioIds": ["10de:22ba"]}, "dra": {"version": "v0.4.1"}},
     {"nodeImage": {"os": "bottlerocket", "version": "1.15.0"}},
@@ -185,7 +186,9 @@ def declarations():
         system, policy = base["nodeImage"], base["fabricManager"]
         other_os = "nodeImage" in further and further["nodeImage"].get("os") not in (None, system and system["os"])
         other_source = "driver" in further.get("fabricManager", {}) and policy and "source" in policy["driver"]
-        if all(base.get(key) for key in further) and not other_os and not other_source:
+        if "containerGpus" in further:
+            yield base | further
+        elif all(base.get(key) for key in further) and not other_os and not other_source:
             yield base | {key: base[key] | value for key, value in further.items()}
 
 

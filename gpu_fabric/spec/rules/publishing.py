@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import resources, roles, versions
 from gpu_fabric.spec.pool_keys import PoolKeys
-from gpu_fabric.spec.publishing import BOARD_GPUS, DraSettings
+from gpu_fabric.spec.publishing import BOARD_GPUS, PARTITION_SIZES, DraSettings
 
 _NVIDIA_PLUGIN_KEYS = ("version", "image", "runtimeClassName", "passDeviceSpecs")
 _DRA_DEPLOYMENT_KEYS = ("version", "image", "driverRoot", "featureGates")
+_NVIDIA_DRA_KEYS = (*_DRA_DEPLOYMENT_KEYS, "standardDeviceClasses")
 
 
 def problems(pool: PoolKeys) -> Iterator[Problem]:
@@ -19,6 +20,8 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
         yield from _nvidia_plugin_problems(pool)
     elif publisher in ("dra", "host-dra") and pool.dra is not None:
         yield from _dra_problems(pool, pool.dra)
+    if pool.container_gpus and (fix := _why_no_split(pool, pool.container_gpus)):
+        yield Problem(("containerGpus",), fix, pool.container_gpus)
 
 
 def warnings(pool: PoolKeys) -> Iterator[Problem]:
@@ -30,6 +33,8 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
         yield Problem(("devicePlugin", "enabled"), f"is off {advice}", False)
     elif publisher in ("dra", "host-dra") and pool.dra is not None:
         yield from _dra_warnings(pool, pool.dra)
+    elif publisher == "gpu-fabric-dra" and pool.dra is not None:
+        yield from _unused("dra", pool.dra.to_data(), _NVIDIA_DRA_KEYS, "it is for NVIDIA's DRA driver")
     elif pool.device_plugin.enabled is not False:
         yield from _plugin_warnings(pool)
 
@@ -39,6 +44,24 @@ def _own_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
     if pool.workload == "kata" and not all(part[0].isalpha() for part in name.split("/")):
         fix = "cannot name CDI devices for Kata; set a resourceName whose two parts each start with a letter"
         yield Problem(("devicePlugin", "resourceName"), fix, name)
+
+
+def _why_no_split(pool: PoolKeys, count: int) -> str | None:
+    """What the declaration alone has against this many GPUs for containers. IOMMU groups are known only on a node."""
+    devices = pool.devices
+    selected = len(devices.addresses or ()) or devices.count
+    if selected and count >= selected:
+        return f"leaves none of a node's {selected} GPUs for VMs; lower it, or use the workload container"
+    if roles.fabric_mode(pool) != "shared-nvswitch":
+        return None
+    layout = pool.device_plugin.partitions if roles.publisher(pool) == "device-plugin" else "flexible"
+    room = BOARD_GPUS - (1 if layout == "flexible" else sum(layout))
+    if count in (sizes := [size for size in PARTITION_SIZES if size <= room]):
+        return None
+    choices = f"write one of {', '.join(map(str, [0, *sizes]))}"
+    if layout == "flexible":
+        return f"must be the size of one partition that leaves GPUs for VMs; {choices}"
+    return f"must be the size of one partition that fits beside devicePlugin.partitions; {choices}, or list fewer"
 
 
 def _nvidia_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
@@ -85,7 +108,7 @@ def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
     if pool.dra is not None and pool.dra.enabled:
         advice = "has no effect: the device plugin is on too, and wins; set devicePlugin.enabled: false to use DRA"
         yield Problem(("dra", "enabled"), advice, True)
-    if publisher != "nvidia-device-plugin":
+    if not roles.runs_nvidia_plugin(pool):
         why = "the OS runs its own device plugin" if pool.workload == "container" else "it is for container pools"
         yield from _unused("devicePlugin", plugin.to_data(), _NVIDIA_PLUGIN_KEYS, why)
     if publisher != "device-plugin":
@@ -97,7 +120,7 @@ def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
         if roles.fabric_mode(pool) != "shared-nvswitch":
             advice = "has no effect until the pool's fabricManager.mode is shared-nvswitch"
             yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
-        elif spare := BOARD_GPUS - sum(plugin.partitions):
+        elif spare := BOARD_GPUS - sum(plugin.partitions) - (pool.container_gpus or 0):
             advice = f"leaves {spare} of a board's {BOARD_GPUS} GPUs unused; add partitions to offer them"
             yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
 

@@ -35,7 +35,7 @@ ROWS = (
     ),
     works(
         "whole-board",
-        When(binder=("agent",), mode=("full-passthrough",), board=_HGX),
+        When(binder=("agent",), mode=("full-passthrough",), board=_HGX, without=(Trait.CONTAINER_GPUS,)),
         "A VM gets every GPU and NVSwitch, and runs Fabric Manager",
         _PASSTHROUGH,
     ),
@@ -53,7 +53,7 @@ ROWS = (
     Row(
         "part-of-a-board",
         "needs",
-        When(binder=("agent",), mode=("full-passthrough",), board=_HGX, without=(Trait.POLICY,)),
+        When(binder=("agent",), mode=("full-passthrough",), board=_HGX, without=(Trait.POLICY, Trait.CONTAINER_GPUS)),
         "fabricManager.mode",
         hardware.PART_OF_BOARD_WARNING,
         (_PASSTHROUGH,),
@@ -62,11 +62,21 @@ ROWS = (
     Row(
         "full-passthrough-policy",
         "needs",
-        When(binder=("agent",), mode=("full-passthrough",), having=(Trait.POLICY,)),
+        When(binder=("agent",), mode=("full-passthrough",), having=(Trait.POLICY,), without=(Trait.CONTAINER_GPUS,)),
         "fabricManager.mode",
         hardware.PART_OF_BOARD_WARNING,
         (_PASSTHROUGH,),
         need="the whole board in one VM",
+    ),
+    Row(
+        "container-gpus-on-a-board",
+        "cannot",
+        When(binder=("agent",), mode=("full-passthrough",), board=_HGX, having=(Trait.CONTAINER_GPUS,)),
+        "containerGpus",
+        "cannot split an HGX board in the mode full-passthrough, where the NVSwitches serve either the host or one "
+        "VM; set fabricManager.mode to shared-nvswitch",
+        (_PASSTHROUGH,),
+        check=Check.SHOWN,
     ),
     Row(
         "dra-without-partitions",
@@ -208,7 +218,7 @@ ROWS = (
     Row(
         "grace-by-dra",
         "needs",
-        When(workload=("kubevirt",), publisher=("dra",), board=_GRACE),
+        When(workload=("kubevirt",), publisher=("dra", "gpu-fabric-dra"), board=_GRACE),
         "dra.enabled",
         f"hides from KubeVirt that the GPU is Grace's, so it {_NOT_AS_GRACE}; use the device plugin",
         (_KUBEVIRT_GRACE, sources.kubevirt("pkg/virt-handler/options.go")),

@@ -16,6 +16,12 @@ ROWS = (
         sources.KUBEVIRT_DEVICES,
     ),
     works(
+        "kubevirt-own-dra",
+        When(workload=("kubevirt",), publisher=("gpu-fabric-dra",)),
+        "KubeVirt reads each address from a file that our DRA driver mounts, through a container runtime with CDI",
+        sources.kubevirt("pkg/dra/utils.go"),
+    ),
+    works(
         "containers-dra",
         When(workload=("container",), publisher=("dra", "host-dra")),
         "The DRA driver offers each GPU that it finds on NVIDIA's driver, through a container runtime with CDI",
@@ -37,11 +43,32 @@ ROWS = (
     Row(
         "kata-dra",
         "cannot",
-        When(workload=("kata",), publisher=("dra",)),
+        When(workload=("kata",), publisher=("dra", "gpu-fabric-dra")),
         "dra.enabled",
         "cannot serve the workload kata: Kata's runtime (4.1) reads only what a device plugin has allocated; "
         "remove devicePlugin.enabled: false, or use the workload kubevirt",
         (sources.KATA_COLD_PLUG, sources.kata("src/libs/pod-resources-rs/src/pod_resources/mod.rs")),
+    ),
+    Row(
+        "containers-own-dra",
+        "cannot",
+        When(workload=("container",), publisher=("gpu-fabric-dra",)),
+        "dra.driver",
+        "gives out GPUs on vfio, which a container cannot use; remove it, or use the workload kubevirt with "
+        "containerGpus",
+        (sources.NVIDIA_PLUGIN,),
+    ),
+    Row(
+        "container-gpus-publisher",
+        "cannot",
+        When(
+            publisher=("nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"),
+            having=(Trait.CONTAINER_GPUS,),
+        ),
+        "containerGpus",
+        "needs a VM pool with our device plugin or our DRA driver, since no other publisher can be kept to a part of "
+        "a node's GPUs; remove it, or use one of those",
+        (sources.NVIDIA_PLUGIN, sources.DRA_DISCOVERY),
     ),
     Row(
         "kata-kubelet",
@@ -73,7 +100,7 @@ ROWS = (
     Row(
         "nvidia-plugin-runtime",
         "needs",
-        When(publisher=("nvidia-device-plugin",)),
+        When(having=(Trait.NVIDIA_PLUGIN,)),
         "devicePlugin.runtimeClassName",
         "must name NVIDIA's container runtime, unless that is the nodes' default",
         (sources.NVIDIA_PLUGIN,),
@@ -84,10 +111,10 @@ ROWS = (
     Row(
         "nvidia-plugin-driver-container",
         "needs",
-        When(publisher=("nvidia-device-plugin",), source=("container",)),
+        When(source=("container",), having=(Trait.NVIDIA_PLUGIN,)),
         "devicePlugin",
         "needs the NVIDIA Container Toolkit, which gpu-fabric does not install; "
-        "install it on the nodes with the driver root /run/nvidia/driver, or publish through DRA",
+        "install it on the nodes with the driver root /run/nvidia/driver, or publish through NVIDIA's DRA driver",
         (sources.NVIDIA_PLUGIN,),
         need="Container Toolkit",
         reported_as="PublisherNotReady",
@@ -95,7 +122,7 @@ ROWS = (
     Row(
         "nvidia-plugin-device-specs",
         "needs",
-        When(publisher=("nvidia-device-plugin",), source=("container", "gpu-operator"), having=(Trait.DEVICE_SPECS,)),
+        When(source=("container", "gpu-operator"), having=(Trait.NVIDIA_PLUGIN, Trait.DEVICE_SPECS)),
         "devicePlugin.passDeviceSpecs",
         "passes the host's /dev/nvidia*, and a driver container keeps its device nodes under /run/nvidia/driver/dev; "
         "remove it, unless the host has those nodes too",
@@ -126,10 +153,14 @@ ROWS = (
     Row(
         "dra-kubelet",
         "needs",
-        When(publisher=("dra", "host-dra")),
+        When(publisher=("dra", "host-dra", "gpu-fabric-dra")),
         "dra.enabled",
-        "needs Kubernetes 1.34.2 or later; upgrade the node, or use the device plugin",
-        (sources.DRA_PREREQUISITES,),
+        "needs Kubernetes 1.34.2 or later, as an older kubelet can hang on a driver that has been idle for 30 "
+        "minutes; upgrade the node, or use the device plugin",
+        (
+            sources.DRA_PREREQUISITES,
+            Source("kubernetes/kubernetes", "pull request 133934", "pkg/kubelet/cm/dra/plugin"),
+        ),
         need="Kubernetes 1.34.2",
         previewed=False,
         check=Check.DRA_KUBELET,
@@ -158,7 +189,7 @@ ROWS = (
     Row(
         "dra-kubevirt",
         "needs",
-        When(workload=("kubevirt",), publisher=("dra",)),
+        When(workload=("kubevirt",), publisher=("dra", "gpu-fabric-dra")),
         "dra.enabled",
         "needs KubeVirt 1.8.3 or later: older ones look for a claim's addresses in another folder",
         (Source("kubevirt/kubevirt", "v1.8.2 and v1.8.3", "pkg/dra/utils.go"),),

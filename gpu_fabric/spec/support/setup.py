@@ -40,6 +40,8 @@ class Trait(Enum):
     MAY_HAVE_AUDIO = "cards that may have audio or USB"
     KUBEVIRT_GRACE = "a Grace GPU that KubeVirt knows"
     OTHER_GRACE = "a Grace GPU that KubeVirt does not know"
+    CONTAINER_GPUS = "`containerGpus`"
+    NVIDIA_PLUGIN = "NVIDIA's device plugin, deployed by us"
     DEVICE_SPECS = "`devicePlugin.passDeviceSpecs`"
     DRA_PARTITIONS = "DRA driver v0.5 or later"
     DRA_UNBINDS_AUDIO = "a DRA driver that unbinds audio (v0.5)"
@@ -133,6 +135,8 @@ def _of_gpus(pool: PoolKeys, ids: tuple[str, ...]) -> _Traits:
 
 
 def _of_publishers(pool: PoolKeys) -> _Traits:
+    yield Trait.CONTAINER_GPUS, pool.container_gpus
+    yield Trait.NVIDIA_PLUGIN, roles.runs_nvidia_plugin(pool)
     yield Trait.DEVICE_SPECS, pool.device_plugin.pass_device_specs
     if (dra := pool.dra) is not None:
         yield Trait.DRA_PARTITIONS, versions.PARTITION_GATE in dra.release.gates

@@ -76,6 +76,22 @@ ROWS = (
         check=Check.SHOWN,
     ),
     Row(
+        "bottlerocket-container-gpus",
+        "needs",
+        When(system=("bottlerocket",), having=(Trait.CONTAINER_GPUS,)),
+        "containerGpus",
+        "needs CDI files for the containers' share alone, and Bottlerocket writes its own once, at boot, for every "
+        "GPU; use al2023, or a pool for each workload",
+        (
+            Source(
+                "bottlerocket-os/bottlerocket-core-kit",
+                "12ae0981",
+                "packages/nvidia-container-toolkit/generate-cdi-specs.service",
+            ),
+        ),
+        need="CDI files that follow the split",
+    ),
+    Row(
         "bottlerocket-dra-variant",
         "cannot",
         When(system=("bottlerocket",), publisher=("host-dra",), having=(Trait.VARIANT_BEFORE_DRA,)),
@@ -96,7 +112,7 @@ ROWS = (
         "cannot",
         When(
             system=("bottlerocket",),
-            publisher=("device-plugin", "dra", "none"),
+            publisher=("device-plugin", "gpu-fabric-dra", "dra", "none"),
             before=needs.BOTTLEROCKET_PLUGIN_SWITCH,
             having=(Trait.NVIDIA_VARIANT,),
         ),
