@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_fabric.agent.dra_access import DraAccess
 from gpu_fabric.agent.gpus import symptoms
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.agent.news import news
@@ -58,6 +59,7 @@ class Agent:
             patch_status=self._patch_node_status,
             read_status=self._node_status,
             kubelet_version=self._kubelet_version,
+            cluster=DraAccess(api, identity.node, self._node_uid, host.clock),
             wake=self._wake.set,
         )
         own = f"metadata.name={identity.node}"
@@ -186,6 +188,10 @@ class Agent:
         node = self._own_node.get(self._identity.node) if self._own_node.current else None
         return {"capacity": node.capacity, "allocatable": node.allocatable} if node else None
 
+    def _node_uid(self) -> str:
+        node = self._own_node.get(self._identity.node)
+        return node.uid if node else ""
+
     def _kubelet_version(self) -> str:
         node = self._own_node.get(self._identity.node)
         return node.kubelet_version if node else ""
@@ -195,12 +201,13 @@ class _OwnNode(NamedTuple):
     capacity: Object
     allocatable: Object
     kubelet_version: str
+    uid: str
 
 
 def _own_node(node: Object) -> _OwnNode:
     status = node.get("status", {})
     version = status.get("nodeInfo", {}).get("kubeletVersion", "")
-    return _OwnNode(status.get("capacity", {}), status.get("allocatable", {}), version)
+    return _OwnNode(status.get("capacity", {}), status.get("allocatable", {}), version, node["metadata"].get("uid", ""))
 
 
 def _pause_after(seen: Observation) -> float:

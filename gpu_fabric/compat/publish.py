@@ -12,7 +12,7 @@ from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Inventory, UsableGroup
 from gpu_fabric.plan.publishers import SeenAs
-from gpu_fabric.publish import errors, publisher
+from gpu_fabric.publish import errors, publisher, stock
 from gpu_fabric.publish.claims.ledger import GrantStatus
 from gpu_fabric.publish.device_plugin import plugin, servers
 from gpu_fabric.publish.device_plugin.offer import Pause, ResourceNames
@@ -136,7 +136,7 @@ class DevicePlugin:
         """Undo everything, once no pod holds anything."""
         if board is not None:
             self._services.partitions.use_board(board)
-        return self._plugin.withdraw()
+        return stock.finish_partitions(self._services, self._plugin.withdraw())
 
     def workloads(self, inventory: Inventory, addresses: Collection[str]) -> list[str] | None:
         """The pods and processes that use these GPUs, or hold a grant. None while the kubelet cannot say."""

@@ -8,7 +8,7 @@ from gpu_fabric.fabric import config, driver_users, paths
 from gpu_fabric.fabric.driver import Daemon, Driver
 from gpu_fabric.fabric.errors import FabricError
 from gpu_fabric.host import Host
-from gpu_fabric.pci import Inventory, Kind, holders
+from gpu_fabric.pci import Holder, Inventory, Kind, holders
 from gpu_fabric.spec.fabric import MODES, FabricManagerSettings, FabricMode
 
 _MOST_NAMED = 5
@@ -128,6 +128,10 @@ def check_daemon(daemon: Daemon | None, settings: FabricManagerSettings) -> Daem
     )
 
 
+def is_monitor(holder: Holder) -> bool:
+    return holder.command.startswith(_MONITORS)
+
+
 def users(host: Host, inventory: Inventory, granted: Iterable[str]) -> dict[str, str]:
     """Who uses each busy GPU, virtual function or passed-through switch, by address."""
     addresses = [
@@ -138,7 +142,7 @@ def users(host: Host, inventory: Inventory, granted: Iterable[str]) -> dict[str,
         or (function.kind is Kind.NVSWITCH and function.on_vfio)
     ]
     found = holders(host, inventory, addresses)
-    opened = {each.address: str(each) for each in found if not each.command.startswith(_MONITORS)}
+    opened = {each.address: str(each) for each in found if not is_monitor(each)}
     return dict.fromkeys(sorted(granted), "a pod") | opened
 
 

@@ -177,6 +177,12 @@ def bridges_above(host: Host, address: str) -> list[str]:
     return [part for part in reversed(parts) if part != address and _SYSFS_ADDRESS.fullmatch(part)]
 
 
+def root_complex(host: Host, address: str) -> str | None:
+    """The root complex above a function, as sysfs names it: `pci0000:15`."""
+    found = re.search(r"/(pci[0-9a-f]{4,8}:[0-9a-f]{2})/", host.link_target(f"{DEVICES}/{address}") or "")
+    return found and found[1]
+
+
 def natural(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() else None
 

@@ -1,7 +1,7 @@
 """What a publisher is to the agent, and what it is given to work with."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -34,6 +34,9 @@ class Usable:
     inventory: Inventory
     groups: Sequence[UsableGroup]
     board: Board | None
+    uuids: Mapping[str, str] = field(default_factory=dict)
+    faulty: Collection[str] = ()
+    """The GPUs that are not in `groups` because they have gone bad."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class NodePublisher(Protocol):
         """Offer the usable GPUs. Unless `accepting`, serve only the pods that have theirs already."""
 
     def withdraw(self) -> Outcome:
-        """Undo everything, also what an earlier run of the agent left, once no pod holds anything."""
+        """Undo all but its partitions, also what an earlier run of the agent left, once no pod holds anything."""
 
     def follow(self, pods: PodList) -> None:
         """Bring its grants up to date with the kubelet's list."""

@@ -1,12 +1,13 @@
 """The words in which our DRA driver's slices, the DeviceClasses and the claims speak of a device."""
 
+import re
 from typing import Literal
 
 from gpu_fabric.spec import names, resources
 from gpu_fabric.spec.pool_keys import PoolKeys
 
 DRIVER = names.GROUP
-OLDEST_KUBERNETES = (1, 34)
+MOST_DEVICES = 32  # in one claim
 
 DeviceType = Literal["gpu", "nvswitch", "audio"]
 
@@ -15,12 +16,24 @@ TYPE = "type"
 POOL = "pool"
 CARD = "card"  # the same for a GPU and its audio function
 MODEL = "model"
+PCI_ID = "pciId"
 UUID = "uuid"
 NUMA_NODE = "numaNode"
 
 # Attributes that Kubernetes names, so that they can be matched across drivers.
 PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
 PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+
+
+def device_name(address: str) -> str:
+    """The name of a PCI function in its node's slice, which may hold neither a colon nor a dot."""
+    return f"pci-{re.sub('[:.]', '-', address)}"
+
+
+def address_of(name: str) -> str | None:
+    """The PCI address behind such a name."""
+    match = re.fullmatch(r"pci-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])", name)
+    return "{}:{}:{}.{}".format(*match.groups()) if match else None
 
 
 def partition(size: int) -> str:

@@ -32,7 +32,7 @@ def made(rig):
 def test_prepare_is_repeatable_and_a_gpu_has_one_owner(made):
     node, claims, gpus = made
     prepared = claims.prepare(FIRST, gpus[1])
-    assert (prepared.partition, len(prepared.nodes)) == (1, 9)  # four groups, four cdevs and vfio's own
+    assert (prepared.partition, len(set().union(*prepared.nodes_by_address.values()))) == (1, 9)  # with vfio's own
     assert claims.prepare(FIRST, gpus[1]) == prepared
     with pytest.raises(RefusedError, match="is held by"):
         claims.prepare(SECOND, gpus[3])

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from gpu_fabric.api.views.base import Data, View, at, list_at, metadata_of
 
 _BUS_ID = "resource.kubernetes.io/pciBusID"
+_POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +44,7 @@ class AllocatedDevice(NamedTuple):
     pool: str
     device: str
     admin_access: bool
+    request: str = ""  # without the name of the alternative that was chosen
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,11 @@ class ClaimView(View):
     devices: tuple[AllocatedDevice, ...]
     reserved_for: tuple[str, ...]
 
+    @property
+    def name_in_pod(self) -> str | None:
+        """Its pod's name for it, if it was made from a template."""
+        return self.annotations.get(_POD_CLAIM_NAME)
+
     @classmethod
     def of(cls, obj: Data) -> Self:
         constraints = list_at(obj, "spec", "devices", "constraints")
@@ -61,12 +68,14 @@ class ClaimView(View):
             requests=tuple(map(_request, list_at(obj, "spec", "devices", "requests"))),
             matched_attributes=tuple(each["matchAttribute"] for each in constraints if each.get("matchAttribute")),
             allocated=bool(at(obj, "status", "allocation")),
-            devices=tuple(
-                AllocatedDevice(each["driver"], each["pool"], each["device"], bool(each.get("adminAccess")))
-                for each in list_at(obj, "status", "allocation", "devices", "results")
-            ),
+            devices=tuple(map(_allocated, list_at(obj, "status", "allocation", "devices", "results"))),
             reserved_for=tuple(each["name"] for each in list_at(obj, "status", "reservedFor")),
         )
+
+
+def _allocated(data: Data) -> AllocatedDevice:
+    request = data.get("request", "").partition("/")[0]
+    return AllocatedDevice(data["driver"], data["pool"], data["device"], bool(data.get("adminAccess")), request)
 
 
 def _request(data: Data) -> DeviceRequest:

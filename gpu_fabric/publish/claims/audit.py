@@ -8,7 +8,7 @@ from gpu_fabric.host import Host
 from gpu_fabric.outcome import Fault
 from gpu_fabric.pci import Holder, Inventory
 from gpu_fabric.publish.claims.devices import VfioUsers
-from gpu_fabric.publish.claims.record import Grant
+from gpu_fabric.publish.claims.record import CONTAINERS, Grant
 
 _READ_THE_LOG = "Read /var/log/fabricmanager.log; the agent keeps testing it while its GPUs are idle"
 
@@ -30,7 +30,9 @@ def is_cut(board: Board, addresses: Collection[str]) -> bool:
 def link_lost(holder: str, grant: Grant, board: Board | None) -> str:
     """The warning for a grant whose VM has lost its links."""
     listed = ", ".join(grant.addresses)
-    if board is not None and is_cut(board, grant.addresses):
+    if grant.owner == CONTAINERS:
+        advice = "Stop the containers that have these GPUs, and start them again"
+    elif board is not None and is_cut(board, grant.addresses):
         advice = "It is still down. Stop the VM, and start it again once the node is ready"
     else:
         advice = "Restart the VM to get its links back"

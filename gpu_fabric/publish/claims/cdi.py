@@ -26,10 +26,18 @@ def device_nodes(paths: Iterable[str]) -> ContainerEdits:
     return {"deviceNodes": [{"path": path} for path in paths]}
 
 
+def file_mounts(paths: Mapping[str, str]) -> ContainerEdits:
+    """Read-only mounts of the host's files, by their path in the container."""
+    mounts = [
+        {"hostPath": source, "containerPath": target, "options": ["ro", "bind"]} for target, source in paths.items()
+    ]
+    return {"mounts": mounts}
+
+
 def write(host_root: Path, specs: Iterable[Spec]) -> None:
-    """Make these our only CDI files. CDI refuses a file with no device, so such a spec gets none. Raises OSError."""
+    """Make these the device plugin's only files. A spec with no device gets none: CDI refuses it. Raises OSError."""
     folder = host_root / FOLDER
-    desired = {folder / _file_name(spec.kind): _content(spec) for spec in specs if spec.devices}
+    desired = {folder / _file_name(spec.kind): encode(spec) for spec in specs if spec.devices}
     for path in set(folder.glob(f"{_PREFIX}*.json")) - desired.keys():
         path.unlink(missing_ok=True)
     for path, content in desired.items():
@@ -37,7 +45,7 @@ def write(host_root: Path, specs: Iterable[Spec]) -> None:
             replace_file(path, content)
 
 
-def _content(spec: Spec) -> bytes:
+def encode(spec: Spec) -> bytes:
     document = {
         # The oldest version that fits, for old runtimes.
         "cdiVersion": "0.6.0" if "." in spec.kind.partition("/")[2] else "0.5.0",

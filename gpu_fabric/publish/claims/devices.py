@@ -1,8 +1,9 @@
 """GPUs and NVSwitches on vfio, each with everything that must be handed over along with it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpu_fabric.fabric.checks import is_monitor
 from gpu_fabric.host import Host
 from gpu_fabric.pci import Function, Holder, Inventory, Kind, UsableGroup, holders, scan
 from gpu_fabric.pci.holders import open_in_vm
@@ -55,6 +56,15 @@ def same_nodes(granted: tuple[str, ...], now: tuple[str, ...]) -> bool:
     return granted in (now, tuple(node for node in now if not node.startswith(_CDEV_FOLDER)))
 
 
+def shared_group_warnings(devices: Mapping[str, Device]) -> list[str]:
+    gpus = {address for address, device in devices.items() if device.kind is Kind.GPU}
+    return [
+        f"{', '.join(bundle)} share an IOMMU group, so a VM that asks for one keeps the others from being used."
+        for bundle in sorted({tuple(sorted(devices[address].bundle & gpus)) for address in gpus})
+        if len(bundle) > 1
+    ]
+
+
 def _audio(gpu: Function, functions: Iterable[Function]) -> tuple[str, ...]:
     return tuple(
         function.address for function in functions if function.kind is Kind.AUDIO and function.slot == gpu.slot
@@ -73,20 +83,34 @@ def _joined_by_cards(groups: Sequence[UsableGroup]) -> list[list[UsableGroup]]:
 
 
 class VfioUsers:
-    """Finds the processes that have devices open through vfio. It scans the host if it has been given no inventory."""
+    """Finds the processes that have devices open through vfio. It scans the host if it has been given no inventory.
+
+    With `with_containers` it also finds those that work on a GPU through NVIDIA's driver.
+    """
 
     def __init__(self, host: Host) -> None:
+        self.with_containers = False
         self._host = host
         self._inventory: Inventory | None = None
 
     def update(self, inventory: Inventory) -> None:
         self._inventory = inventory
 
-    def of(self, addresses: Iterable[str]) -> list[Holder]:
+    def inventory(self) -> Inventory:
         inventory = self._inventory = self._inventory or scan(self._host)
+        return inventory
+
+    def of(self, addresses: Collection[str]) -> list[Holder]:
+        inventory = self.inventory()
         on_vfio = [a for a in addresses if a in inventory.functions and inventory.functions[a].on_vfio]
-        return holders(self._host, inventory, on_vfio)
+        found = holders(self._host, inventory, on_vfio + self._for_containers(addresses))
+        return [holder for holder in found if holder.through == "vfio" or not is_monitor(holder)]
 
     def of_open(self, addresses: Iterable[str]) -> list[Holder]:
         """A cheaper `of`, for the idle loop: it walks /proc only where sysfs says that a device is open."""
-        return self.of([address for address in addresses if open_in_vm(self._host, address)])
+        on_nvidia = self._for_containers(listed := list(addresses))
+        return self.of([address for address in listed if address in on_nvidia or open_in_vm(self._host, address)])
+
+    def _for_containers(self, addresses: Iterable[str]) -> list[str]:
+        functions = self._inventory.functions if self._inventory and self.with_containers else {}
+        return [address for address in addresses if address in functions and functions[address].driver == "nvidia"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpu_fabric.publish.claims.devices import Device, VfioUsers, nodes_of, same_nodes
 from gpu_fabric.publish.claims.partitions import Partitions
-from gpu_fabric.publish.claims.record import Grant, GrantFile, GrantRecord, Owner
+from gpu_fabric.publish.claims.record import CONTAINERS, Grant, GrantFile, GrantRecord, Owner, OwnerKind
 from gpu_fabric.publish.errors import RecordError, RefusedError
 
 
@@ -13,7 +13,7 @@ from gpu_fabric.publish.errors import RecordError, RefusedError
 class Prepared:
     """What a container needs to use its devices: their paths, and the ID of their active partition if they are one."""
 
-    nodes: tuple[str, ...]
+    nodes_by_address: Mapping[str, tuple[str, ...]]
     partition: int | None
 
 
@@ -29,6 +29,8 @@ class GrantStatus:
 
 def holder_of(grant: Grant) -> str:
     """A grant's pod, for messages."""
+    if grant.owner == CONTAINERS:
+        return "the containers' share"
     return grant.pod or f"a pod that is being admitted ({', '.join(grant.addresses)})"
 
 
@@ -51,11 +53,17 @@ class Claims:
         self._kept, self._devices, self._partitioned = {**devices, **(kept or {})}, devices, partitioned
         self._file.flush()
 
+    def grantable(self) -> Collection[str]:
+        """The devices that a new owner could be given, if they are free."""
+        return self._devices.keys()
+
     def held(self) -> Mapping[Owner, frozenset[str]]:
         return {grant.owner: frozenset(grant.addresses) for grant in self.grants()}
 
-    def grants(self) -> tuple[Grant, ...]:
-        return self._file.record.grants
+    def grants(self, kind: OwnerKind | None = None) -> tuple[Grant, ...]:
+        """The grants of one kind of owner, or else those of all pods."""
+        kinds = ("plugin", "claim") if kind is None else (kind,)
+        return tuple(grant for grant in self._file.record.grants if grant.owner.kind in kinds)
 
     def statuses(self) -> list[GrantStatus]:
         return [
@@ -64,7 +72,12 @@ class Claims:
         ]
 
     def reserve(
-        self, owner: Owner, gpus: frozenset[str], *, has_ended: Callable[[Owner], bool] = lambda _: False
+        self,
+        owner: Owner,
+        gpus: frozenset[str],
+        *,
+        pod: str | None = None,
+        has_ended: Callable[[Owner], bool] = lambda _: False,
     ) -> Grant:
         """Record that `owner` holds these devices, without activating anything. Repeatable.
 
@@ -76,7 +89,9 @@ class Claims:
         _require_usable(devices, addresses)
         predecessors = tuple(sorted({holder.pid or 0 for holder in self._users.of(addresses)}))
         is_partition = owner.resource in self._partitioned
-        grant = Grant(owner, addresses, nodes_of(devices, addresses), is_partition, predecessors=predecessors)
+        # The kubelet keeps a plugin's paths over a reboot, and asks for those of a claim again.
+        nodes = nodes_of(devices, addresses) if owner.kind == "plugin" else ()
+        grant = Grant(owner, addresses, nodes, is_partition, pod, predecessors=predecessors)
         bundles = gpus.union(*(devices[address].bundle for address in addresses))
         with self._file.lock:
             if known := self._grant_of(owner, addresses):
@@ -107,7 +122,8 @@ class Claims:
         for holder in self._users.of(gpus) if grant.predecessors else ():
             if (holder.pid or 0) in grant.predecessors:
                 raise RefusedError(f"{holder.address} is still open in {holder}; the pod starts when that has ended")
-        return Prepared(nodes, self._partitions.activate(grant) if grant.is_partition else None)
+        by_address = {address: devices[address].nodes for address in grant.addresses}
+        return Prepared(by_address, self._partitions.activate(grant) if grant.is_partition else None)
 
     def release(self, owner: Owner) -> None:
         """Free what `owner` still holds, if anything. Its partition is deactivated once no process has it open."""
@@ -120,17 +136,20 @@ class Claims:
         with self._file.lock:
             if self.overlapping(grant.resource, grant.addresses):
                 return False
-            self._file.update(replace(self._file.record, grants=(*self.grants(), grant)))
+            record = self._file.record
+            self._file.update(replace(record, grants=(*record.grants, grant)))
             return True
 
     def set_pod(self, owner: Owner, pod: str) -> None:
         with self._file.lock:
-            grants = tuple(replace(grant, pod=pod) if grant.owner == owner else grant for grant in self.grants())
-            self._file.update(replace(self._file.record, grants=grants))
+            record = self._file.record
+            grants = tuple(replace(grant, pod=pod) if grant.owner == owner else grant for grant in record.grants)
+            self._file.update(replace(record, grants=grants))
 
     def overlapping(self, resource: str, addresses: Collection[str]) -> list[Grant]:
         """The resource's grants that have any of these addresses."""
-        return [g for g in self.grants() if g.resource == resource and not set(g.addresses).isdisjoint(addresses)]
+        grants = self._file.record.grants
+        return [g for g in grants if g.resource == resource and not set(g.addresses).isdisjoint(addresses)]
 
     def _grant_of(self, owner: Owner, addresses: tuple[str, ...]) -> Grant | None:
         grant = next((grant for grant in self.grants() if grant.owner == owner), None)

@@ -1,4 +1,4 @@
-"""Brings back granted partitions that have gone down, and has failed ones tested."""
+"""Brings back granted partitions that have gone down, brings up that of the containers, and has failed ones tested."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from gpu_fabric.clock import Clock
 from gpu_fabric.fabric import Board, FabricError
 from gpu_fabric.publish.claims import audit
 from gpu_fabric.publish.claims.partitions import Partitions
-from gpu_fabric.publish.claims.record import Grant, GrantFile
+from gpu_fabric.publish.claims.record import CONTAINERS, Grant, GrantFile
 from gpu_fabric.publish.errors import RefusedError
 from gpu_fabric.publish.worker import Worker
 
@@ -32,7 +32,7 @@ class Mender:
         damaged = self._damaged(board)
         for grant in damaged:
             self._partitions.note_cut(grant)
-        if board.failure is None and (damaged or self._testable(board)):
+        if board.failure is None and (damaged or self._awaiting_activation() or self._testable(board)):
             self._worker.run_soon()
 
     def close(self) -> None:
@@ -44,6 +44,8 @@ class Mender:
         try:
             for grant in self._damaged(board):
                 self._mend(board, grant)
+            for grant in self._awaiting_activation():
+                self._activate(grant)
             for gpus in self._testable(board):
                 whole = [each for each in board.last_table() if len(each.addresses) == len(each.modules)]
                 self._partitions.failures.examine(gpus, whole, self._partitions.test)
@@ -72,7 +74,16 @@ class Mender:
         if partition.active:
             if not self._partitions.note_cut(grant):
                 board.forget_interruption(partition.id)
-        elif self._clock.monotonic() >= self._retry_at and not self._partitions.failures.in_the_way(grant.addresses):
+        else:
+            self._activate(grant)
+
+    def _awaiting_activation(self) -> list[Grant]:
+        """No pod asks for the containers' partition. Once it has lost its links, it is reset when they have ended."""
+        grants = (grant for grant in self._file.record.grants if grant.owner == CONTAINERS)
+        return [g for g in grants if not g.activated or (g.link_lost and not self._partitions.is_in_use(g))]
+
+    def _activate(self, grant: Grant) -> None:
+        if self._clock.monotonic() >= self._retry_at and not self._partitions.failures.in_the_way(grant.addresses):
             try:
                 self._partitions.activate(grant)
             except RefusedError:

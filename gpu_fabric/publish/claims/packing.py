@@ -1,5 +1,6 @@
 """Which partition to give out, and how much of a board can be promised. Pure functions."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 Table = Mapping[int, frozenset[str]]
@@ -18,6 +19,21 @@ def best_fit(candidates: Iterable[int], free: Table) -> int | None:
         return sorted(spoilt, reverse=True), number
 
     return min(candidates, key=cost, default=None)
+
+
+def first_fit_order(table: Table, taken: Collection[str]) -> list[str]:
+    """The table's GPUs, ordered so that the first partition of a size that is free is also its best fit.
+
+    GPUs come first whose largest free partition is smallest. The GPUs of each free partition stand together.
+    """
+    free = without(table, taken)
+
+    def rank(address: str) -> tuple[float, list[tuple[int, list[str]]], str]:
+        around = sorted((members for members in table.values() if address in members), key=len, reverse=True)
+        room = max((len(members) for members in free.values() if address in members), default=math.inf)
+        return room, [(len(members.difference(taken)), sorted(members)) for members in around], address
+
+    return sorted({address for members in table.values() for address in members}, key=rank)
 
 
 def fixed_layout(sizes: Sequence[int], table: Table, held: Collection[int] = ()) -> dict[int, frozenset[str]]:

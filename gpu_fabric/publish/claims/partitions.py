@@ -77,14 +77,17 @@ class Partitions:
 
     def note_cut(self, grant: Grant) -> bool:
         """Note that an activated grant's partition has gone down. Returns whether a VM has lost its links by that."""
-        if grant.link_lost or not self._users.of_open(grant.addresses):
+        if grant.link_lost or not self.is_in_use(grant):
             return grant.link_lost
-        _log.warning("the partition of %s went down under %s", ", ".join(grant.addresses), grant.pod or "a VM")
+        _log.warning("the partition of %s went down under %s", ", ".join(grant.addresses), grant.pod or "a workload")
         with self._file.lock:
             record = self._file.record
             grants = tuple(replace(g, link_lost=True) if g.owner == grant.owner else g for g in record.grants)
             self._file.update(replace(record, grants=grants))
         return True
+
+    def is_in_use(self, grant: Grant) -> bool:
+        return bool(self._users.of_open(grant.addresses))
 
     def is_idle(self, table: Sequence[Partition], gpus: Collection[str]) -> bool:
         """Whether these GPUs are in no active partition, and open in no VM."""
@@ -207,7 +210,7 @@ class Partitions:
             raise FabricError(f"{error} {_OTHER_GPUS}.") from error
         self.failures.note_success(addresses)
         self._mark_activated(owner, link_lost=link_lost)
-        _log.info("activated partition %d for %s", own.id, grant.pod or "a new pod")
+        _log.info("activated partition %d for %s", own.id, grant.pod or grant.resource)
         self._on_change()
         return own.id
 

@@ -5,11 +5,12 @@ import tempfile
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_fabric import store
 from gpu_fabric.host import Host
 from gpu_fabric.publish.errors import RecordError
+from gpu_fabric.spec.resources import NVIDIA_GPU
 
 _log = logging.getLogger(__name__)
 
@@ -17,14 +18,22 @@ _FILE_NAME = "grants.json"
 _PROBE_BYTES = 8192  # as large as the record of a full board
 
 
+OwnerKind = Literal["plugin", "claim", "containers"]
+
+
 class Owner(NamedTuple):
     """Whom a grant is for: the name that the devices were requested under, and which request it was.
 
-    Format version 1 stores no `id`, so a grant gets a new one when the agent restarts.
+    Only a claim's `id` is stored. A request to the device plugin gets a new one when the agent restarts.
     """
 
     resource: str
     id: str
+    kind: OwnerKind = "plugin"
+
+
+# The owner of the one partition that all containers of a node share.
+CONTAINERS = Owner(NVIDIA_GPU, "", "containers")
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,18 @@ class GrantRecord:
     """Resources that may be in the Node's status because of us."""
     failed: frozenset[tuple[str, ...]] = frozenset()
     """The GPUs of each partition that could not be activated."""
+    container_gpus: frozenset[str] = frozenset()
+    """The GPUs that were chosen for containers."""
 
 
-def _parse_grant(index: int, data: store.Document) -> Grant:
+def _parse_owner(index: int, data: store.Document) -> Owner:
+    resource = str(data["resource"])
+    return Owner(resource, str(data["claim"]), "claim") if "claim" in data else Owner(resource, f"stored-{index}")
+
+
+def _parse_grant(owner: Owner, data: store.Document) -> Grant:
     return Grant(
-        Owner(str(data["resource"]), f"stored-{index}"),
+        owner,
         tuple(map(str, data["addresses"])),
         tuple(map(str, data["nodes"])),
         bool(data["is_partition"]),
@@ -78,27 +94,40 @@ def _parse_grant(index: int, data: store.Document) -> Grant:
 
 
 def _parse(data: store.Document) -> GrantRecord:
+    grants = [_parse_grant(_parse_owner(index, grant), grant) for index, grant in enumerate(data["grants"])]
+    grants += [_parse_grant(CONTAINERS, grant) for grant in data.get("container_grants", ())]
     return GrantRecord(
         str(data["boot_id"]),
-        tuple(_parse_grant(index, grant) for index, grant in enumerate(data["grants"])),
+        tuple(grants),
         frozenset(tuple(map(str, addresses)) for addresses in data["leftovers"]),
         frozenset(map(str, data["node_keys"])),
         frozenset(tuple(map(str, addresses)) for addresses in data.get("failed", ())),
+        frozenset(map(str, data.get("container_gpus", ()))),
     )
 
 
-def _serialize(record: GrantRecord) -> store.Document:
-    """`link_lost` and `failed` are optional in version 1: the first release neither writes nor reads them."""
+def _serialize_grant(grant: Grant) -> store.Document:
     keys = ("resource", "addresses", "nodes", "is_partition", "pod", "activated", "predecessors")
+    claim = grant.owner.id if grant.owner.kind == "claim" else None
+    return {key: getattr(grant, key) for key in keys} | _optional(link_lost=grant.link_lost, claim=claim)
+
+
+def _serialize(record: GrantRecord) -> store.Document:
     return {
         "boot_id": record.boot_id,
-        "grants": [
-            {key: getattr(grant, key) for key in keys} | ({"link_lost": True} if grant.link_lost else {})
-            for grant in record.grants
-        ],
+        "grants": [_serialize_grant(grant) for grant in record.grants if grant.owner != CONTAINERS],
         "leftovers": sorted(record.released),
         "node_keys": sorted(record.node_keys),
-    } | ({"failed": sorted(record.failed)} if record.failed else {})
+    } | _optional(
+        failed=sorted(record.failed),
+        container_gpus=sorted(record.container_gpus),
+        container_grants=[_serialize_grant(grant) for grant in record.grants if grant.owner == CONTAINERS],
+    )
+
+
+def _optional(**keys: object) -> store.Document:
+    """Keys of version 1 that the first release neither writes nor reads. Each is left out while it is empty."""
+    return {key: value for key, value in keys.items() if value}
 
 
 FORMAT = store.Format(_parse, _serialize, indent=2)

@@ -33,7 +33,7 @@ class Allocator:
 
     def state(self) -> tuple[Offer, Usage]:
         with self._lock:
-            return self._offer, Usage(self._claims.grants(), self._occupied)
+            return self._offer, Usage(self._claims.grants("plugin"), self._occupied)
 
     def set_offer(self, offer: Offer, occupied: frozenset[str] = frozenset()) -> None:
         """Replace the offer. Once this returns, every grant made under the previous one is in `claims`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gpu_fabric.pci import Kind
 from gpu_fabric.publish.claims import packing
-from gpu_fabric.publish.claims.devices import Device
+from gpu_fabric.publish.claims.devices import Device, shared_group_warnings
 from gpu_fabric.publish.claims.record import Grant
 from gpu_fabric.publish.errors import RefusedError
 
@@ -192,11 +192,7 @@ def passthrough_warnings(offer: Offer) -> list[str]:
         return []
     gpus = [offer.devices[address] for address in offer.members(offer.names.gpus)]
     switches = {address for address, device in offer.devices.items() if device.kind is Kind.NVSWITCH}
-    found = [
-        f"{', '.join(bundle)} share an IOMMU group, so a VM that asks for one keeps the others from being used."
-        for bundle in sorted({tuple(sorted(gpu.bundle - switches)) for gpu in gpus})
-        if len(bundle) > 1
-    ]
+    found = shared_group_warnings(offer.devices)
     if withheld := sorted(switches - set(offer.members(offer.names.nvswitches))):
         found.append(f"NVSwitches {', '.join(withheld)} are not offered, because they share an IOMMU group with a GPU.")
     if not offer.kata and len({bool(gpu.audio) for gpu in gpus}) > 1:

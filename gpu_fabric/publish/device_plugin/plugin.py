@@ -1,18 +1,15 @@
 """Our device plugin as a `NodePublisher`."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
-from gpu_fabric import pci
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import FabricError
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.plan.node_plan import GpuGroup
+from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims import cdi
-from gpu_fabric.publish.claims.devices import Device, devices_of
 from gpu_fabric.publish.claims.ledger import holder_of
-from gpu_fabric.publish.claims.offerable import OfferablePartitions, offerable_partitions
+from gpu_fabric.publish.claims.offerable import OfferablePartitions
 from gpu_fabric.publish.device_plugin import kata
 from gpu_fabric.publish.device_plugin.allocator import Allocator
 from gpu_fabric.publish.device_plugin.offer import Offer, Pause, ResourceNames, passthrough_warnings
@@ -20,17 +17,12 @@ from gpu_fabric.publish.device_plugin.servers import Servers
 from gpu_fabric.publish.device_plugin.status_patcher import StatusPatcher
 from gpu_fabric.publish.device_plugin.tracker import PodTracker
 from gpu_fabric.publish.device_plugin.watcher import Watcher
-from gpu_fabric.publish.errors import KubeletError, NodeStatusError, PartitionError, RecordError
+from gpu_fabric.publish.errors import CHECK_THE_API, KubeletError, NodeStatusError, RecordError, caught
 from gpu_fabric.publish.kubelet.pod_resources import PodList
 from gpu_fabric.publish.publisher import Services, Usable
 from gpu_fabric.publish.worker import Worker
 
-# A drain pauses the plugin, and so does any earlier step that is not done.
-_PAUSED = Pause("its agent has paused, for the reason that its GpuNode gives")
-_UNWRITABLE = Pause("its agent cannot write to its state folder")
-_CHECK_THE_API = "Check that the node reaches the API server; if that refuses, `pulumi up --refresh` restores our RBAC"
-
-_Error = TypeVar("_Error", bound=Exception)
+_PAUSED, _UNWRITABLE = Pause(stock.PAUSED), Pause(stock.UNWRITABLE)
 
 
 @dataclass(frozen=True)
@@ -67,30 +59,27 @@ class DevicePlugin:
     def publish(self, settings: PluginSettings, usable: Usable, pause: Pause | None) -> Outcome:
         """Offer the usable devices, and read them back from the kubelet."""
         services, names = self._services, settings.names
-        record_error = _caught(RecordError, services.file.read_back)
+        record_error = caught(RecordError, services.file.read_back)
         pause = pause or (_UNWRITABLE if record_error else None)
         if pause:
             self._allocator.pause(pause)
         else:
             services.partitions.resume_serving()
-        devices = devices_of(services.host, usable.groups, by_cdev=settings.kata)
         services.users.update(usable.inventory)
         services.partitions.use_board(usable.board)
         self._tracker.look_for(names)
-        kubelet_error = _caught(KubeletError, self._tracker.poll)
-        kept = self._use_devices(settings, usable, devices)
+        kubelet_error = caught(KubeletError, self._tracker.poll)
+        devices, kept = stock.hand_to_claims(services, usable, set(names.partitions.values()), by_cdev=settings.kata)
         services.mender.read_back()
         if kubelet_error and not (services.file.restored or self._tracker.has_looked):
-            return _waiting_for_kubelet(kubelet_error)  # nobody knows yet what pods hold
+            return stock.waiting_for_kubelet(kubelet_error)  # nobody knows yet what pods hold
 
         fabric_error = None
         try:
-            offerable = self._offerable(settings, devices)
+            offerable = stock.partitions(services, devices, names.partitions.keys(), settings.layout)
         except FabricError as error:
             offerable, fabric_error = OfferablePartitions(), error
-        # Granted devices are left to the tracker, which frees them sooner than the next pass would.
-        granted = frozenset[str]().union(*services.claims.held().values())
-        outsiders = services.users.of_open(a for a, device in devices.items() if device.bundle.isdisjoint(granted))
+        granted, outsiders = stock.granted(services), stock.outsiders(services, devices)
         # A GPU that has left the bus can no longer say what came with it.
         before = self._allocator.state()[0]
         kept = {a: device for a, device in {**before.devices, **before.kept, **kept}.items() if a in granted}
@@ -102,37 +91,33 @@ class DevicePlugin:
             self.pause(Pause("its CDI files cannot be written"))
             message = f"Cannot write to /{cdi.FOLDER} ({error.strerror}). Kata needs the files there; make it writable."
             return Reason.CDI_NOT_WRITABLE.outcome(message)
-        if kubelet_error := _caught(KubeletError, self._register) or kubelet_error:
-            return _waiting_for_kubelet(kubelet_error)
+        if kubelet_error := caught(KubeletError, self._register) or kubelet_error:
+            return stock.waiting_for_kubelet(kubelet_error)
 
         keys = frozenset(filter(None, (*names.served, names.counter)))
-        removal_error = _caught(NodeStatusError, lambda: self._patcher.remove_keys(keep=keys))
-        patch_error = _caught(NodeStatusError, self._patcher.write)
+        removal_error = caught(NodeStatusError, lambda: self._patcher.remove_keys(keep=keys))
+        patch_error = caught(NodeStatusError, self._patcher.write)
         warnings = (
             *offerable.warnings,
             *passthrough_warnings(offer),
-            *(f"{holder.address} is not offered, because {holder} has it open." for holder in outsiders),
+            *map(stock.outsider_warning, outsiders),
             *(f"The agent {each}." for each in (services.partitions.error, removal_error, patch_error) if each),
             *self._patcher.warnings(),
         )
         if record_error:
-            message = f"Nothing is offered, since no grant could be recorded. {record_error}"
-            return Reason.STATE_NOT_WRITABLE.outcome(message, warnings)
+            return stock.unrecordable(record_error, warnings)
         if pause:
             return Reason.NOT_GRANTING.outcome(f"Nothing new is granted: {pause.why}.", warnings)
         if fabric_error:
-            message = f"No partition is offered until Fabric Manager lists them: {fabric_error}"
-            return Reason.WAITING_FOR_PARTITIONS.outcome(message, warnings)
+            return stock.unlisted(fabric_error, warnings)
         if settings.layout and offerable.room_for is not None:
             message = f"devicePlugin.partitions is {list(settings.layout)}, and this board has room for"
             message = f"{message} {offerable.room_for}. Choose a smaller layout."
             return Reason.LAYOUT_DOES_NOT_FIT.outcome(message, warnings)
         if not any(map(offer.members, names.exclusive)):
-            what = "No partition has all its GPUs" if names.partitions else "No GPU is"
-            message = f"{what} in service on vfio. The node's other conditions and its devices say why."
-            return Reason.NOTHING_TO_OFFER.outcome(message, warnings)
+            return stock.nothing(warnings, partitioned=bool(names.partitions))
         if patch_error and names.counter:
-            message = f"No pod can be scheduled: the agent {patch_error}. {_CHECK_THE_API}."
+            message = f"No pod can be scheduled: the agent {patch_error}. {CHECK_THE_API}."
             return Reason.COUNTER_NOT_PUBLISHED.outcome(message)
         return Reason.PUBLISHED.outcome(f"The kubelet has {', '.join(sorted(self._servers.resources))}.", warnings)
 
@@ -144,11 +129,11 @@ class DevicePlugin:
 
     def withdraw(self) -> Outcome:
         claims = self._services.claims
-        if self._servers.resources or claims.grants():
+        if self._servers.resources or claims.grants("plugin"):
             self.pause(Pause("its GPUs are being withdrawn"))
-        if claims.grants() and (kubelet_error := _caught(KubeletError, self._tracker.poll)):
-            return _waiting_for_kubelet(kubelet_error)
-        if holders := sorted(set(map(holder_of, claims.grants()))):
+        if claims.grants("plugin") and (kubelet_error := caught(KubeletError, self._tracker.poll)):
+            return stock.waiting_for_kubelet(kubelet_error)
+        if holders := sorted(set(map(holder_of, claims.grants("plugin")))):
             self._watcher.run_soon()
             return Reason.GPUS_IN_USE.outcome(f"Waiting for {', '.join(holders)} to end.")
 
@@ -162,16 +147,9 @@ class DevicePlugin:
             return Reason.CDI_NOT_WRITABLE.outcome(message)
         try:
             self._patcher.remove_keys()
-            given_up = self._services.partitions.finish_released()
         except NodeStatusError as error:
-            return Reason.NODE_STATUS_NOT_CLEARED.outcome(f"The agent {error}. {_CHECK_THE_API}.")
-        except PartitionError as error:
-            return Reason.DEACTIVATING_PARTITIONS.outcome(f"The agent {error}.")
-        warnings = tuple(
-            f"The partition of {', '.join(addresses)} may still be active. See `gpu-fabric fabric list` on the node."
-            for addresses in given_up
-        )
-        return Reason.WITHDRAWN.outcome("Our device plugin offers nothing.", (*warnings, *self._patcher.warnings()))
+            return Reason.NODE_STATUS_NOT_CLEARED.outcome(f"The agent {error}. {CHECK_THE_API}.")
+        return Reason.WITHDRAWN.outcome("Our device plugin offers nothing.", tuple(self._patcher.warnings()))
 
     def follow(self, pods: PodList) -> None:
         self._tracker.follow(pods)
@@ -183,31 +161,6 @@ class DevicePlugin:
         self._patcher.close()
         self._watcher.close()
         self._servers.stop()
-
-    def _use_devices(self, settings: PluginSettings, usable: Usable, devices: dict[str, Device]) -> dict[str, Device]:
-        """Hand `devices` to the claims. Returns the held ones that are out of service, yet can still be opened."""
-        services = self._services
-        outside = frozenset[str]().union(*services.claims.held().values()) - devices.keys()
-        cards = [card for address in outside if (card := usable.inventory.card_of(address))]
-        functions = [function.address for card in cards for function in card.functions]
-        groups = pci.usable_groups(services.host, usable.inventory, functions) if functions else []
-        kept = devices_of(services.host, groups, by_cdev=settings.kata)
-        services.claims.use_devices(devices, partitioned=set(settings.names.partitions.values()), kept=kept)
-        return kept
-
-    def _offerable(self, settings: PluginSettings, devices: Mapping[str, Device]) -> OfferablePartitions:
-        partitions, sizes = self._services.partitions, settings.names.partitions.keys()
-        if not sizes or not devices:
-            return OfferablePartitions()
-        return offerable_partitions(
-            [partition for partition in partitions.table() if len(partition.addresses) == len(partition.modules)],
-            devices,
-            sizes=sizes,
-            layout=settings.layout,
-            held=list(self._services.claims.held().values()),
-            withheld=partitions.failures.withholds,
-            board_size=partitions.board.size() if partitions.board else 0,
-        )
 
     def _register(self) -> None:
         """Serve the current offer, and see it arrive at the kubelet. Raises KubeletError."""
@@ -238,17 +191,3 @@ def build(services: Services) -> DevicePlugin:
     patcher = StatusPatcher(services.file, servers.counts, services.patch_status, services.read_status, clock)
     watcher = Worker("device plugin", clock, Watcher(services, servers, tracker, patcher))
     return DevicePlugin(services, tracker, allocator, servers, patcher, watcher)
-
-
-def _caught(kind: type[_Error], action: Callable[[], None]) -> _Error | None:
-    """The error of an action whose failure does not end the pass."""
-    try:
-        action()
-    except kind as error:
-        return error
-    return None
-
-
-def _waiting_for_kubelet(error: KubeletError) -> Outcome:
-    cause = str(error)
-    return Reason.WAITING_FOR_KUBELET.outcome(f"{cause[:1].upper()}{cause[1:]}. If this lasts, read its log.")

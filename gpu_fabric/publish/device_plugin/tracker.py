@@ -81,9 +81,9 @@ class PodTracker:
         with self._lock:
             if pods.asked_at < self._latest:  # another thread has followed a newer list
                 return
-            self._latest, before = pods.asked_at, self._claims.grants()
+            self._latest, before = pods.asked_at, self._claims.grants("plugin")
             self._follow(pods, self._names)
-            changed = before != self._claims.grants()
+            changed = before != self._claims.grants("plugin")
         if changed:
             self._on_change()
 
@@ -93,7 +93,7 @@ class PodTracker:
             for each in pods.pods
             for resource, ids in each.devices
         ]
-        for grant in self._claims.grants():
+        for grant in self._claims.grants("plugin"):
             history = self._histories.setdefault(grant.owner, _History())
             if history.granted_at >= pods.asked_at:
                 continue

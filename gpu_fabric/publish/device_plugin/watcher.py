@@ -25,7 +25,7 @@ class Watcher:
         if (stamp := rivals.stamp(self._services.host)) != self._rivals_stamp:
             self._rivals_stamp = stamp
             self._services.wake()
-        if self._services.claims.grants():
+        if self._services.claims.grants("plugin"):
             with contextlib.suppress(KubeletError):
                 self._tracker.poll()
-        return _POLL_SECONDS if self._servers.resources or self._services.claims.grants() else None
+        return _POLL_SECONDS if self._servers.resources or self._services.claims.grants("plugin") else None

@@ -30,13 +30,15 @@ class PodDevices:
     """The devices of one pod.
 
     `pod` is namespace/name. `devices` has an entry for each container and resource. `claims` are DRA drivers,
-    and `claimed` has the driver, pool and name of each of their devices.
+    and `claimed` has the driver, pool and name of each of their devices. `cdi_devices` has the CDI names that they
+    gave, each after its claim's name.
     """
 
     pod: str
     devices: tuple[tuple[str, frozenset[str]], ...]
     claims: frozenset[str] = frozenset()
     claimed: frozenset[tuple[str, str, str]] = frozenset()
+    cdi_devices: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -134,14 +136,15 @@ def _by_resource(entries: Iterable[api.ContainerDevices]) -> dict[str, frozenset
 
 
 def _pod_devices(pod: api.PodResources) -> PodDevices:
-    claimed = [
-        device for each in pod.containers for claim in each.dynamic_resources for device in claim.claim_resources
-    ]
+    claims = [claim for each in pod.containers for claim in each.dynamic_resources]
+    claimed = [device for claim in claims for device in claim.claim_resources]
+    cdi = {(c.claim_name, each.name) for c in claims for device in c.claim_resources for each in device.cdi_devices}
     # Kubelets before 1.31 name no driver, only CDI devices such as k8s.gpu.nvidia.com/claim=....
-    vendors = {cdi.name.partition("/")[0].removeprefix("k8s.") for device in claimed for cdi in device.cdi_devices}
+    vendors = {name.partition("/")[0].removeprefix("k8s.") for _, name in cdi}
     return PodDevices(
         f"{pod.namespace}/{pod.name}",
         tuple(entry for container in pod.containers for entry in _by_resource(container.devices).items()),
         frozenset(vendors | {device.driver_name for device in claimed if device.driver_name}),
         frozenset((device.driver_name, device.pool_name, device.device_name) for device in claimed),
+        frozenset(cdi),
     )
