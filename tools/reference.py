@@ -33,6 +33,7 @@ Change says what a new value [costs each node](day-2.md#changing-a-pool) of the 
 
 - `none`: nothing happens there.
 - `live`: it takes effect while workloads run.
+- `resplit`: it waits for the workloads on the GPUs that [change sides](containers-beside-vms.md#changing-the-split).
 - `drain`: it waits until the node is idle.
 - `release`: it waits likewise, and then the node is undone and set up again.
 

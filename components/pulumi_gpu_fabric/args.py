@@ -411,6 +411,8 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     """Labels that the node must have, besides the pool's."""
     tolerations: Input[Sequence[Input[TolerationArgs]]]
     """Taints to put up with, besides the pool's."""
+    pack: Input[bool | None]
+    """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
     image: Input[str]
     """The container disk to boot. It must boot by UEFI, and install or hold NVIDIA's driver."""
     name: str | None
@@ -421,6 +423,8 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     """Labels for the VM and its pod, which a Service can select."""
     audio: Input[int]
     """How many of the cards' audio functions to attach."""
+    nic_class: Input[str | None]
+    """With our DRA driver: a DeviceClass of which each GPU gets one device, on its own PCIe root complex."""
     disk_size: Input[str | None]
     """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
     storage_class: Input[str | None]
@@ -456,6 +460,8 @@ class KataPodArgs(TypedDict, total=False):
     """Labels that the node must have, besides the pool's."""
     tolerations: Input[Sequence[Input[TolerationArgs]]]
     """Taints to put up with, besides the pool's."""
+    pack: Input[bool | None]
+    """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
     image: Input[str]
     """The container's image."""
     command: Input[Sequence[Input[str]]]

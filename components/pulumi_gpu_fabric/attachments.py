@@ -35,6 +35,17 @@ def _dra_follows(pool: PoolSpec) -> _objects.Objects:
     return dra_objects(pool, DeploymentOptions())
 
 
+def _needed_apis(component: pulumi.Resource, name: str, settings: Model | None) -> list[pulumi.Resource]:
+    """For our DRA driver, a read that fails the preview on an older cluster. Pulumi's error gives its name."""
+    if not (isinstance(settings, DraSettings) and settings.is_ours) or _objects.only_renders(component):
+        return []
+    opts = pulumi.ResourceOptions(parent=component, id="v1.resource.k8s.io")
+    fields = dict.fromkeys(("metadata", "spec"))
+    return [
+        _objects.KubeObject(f"{name}-needs-kubernetes-1.34", "apiregistration.k8s.io/v1", "APIService", fields, opts)
+    ]
+
+
 def _problems(pool: Object) -> tuple[Problem, ...]:
     try:
         PoolSpec.parse(pool)
@@ -85,7 +96,8 @@ class _Attachment(Component):
         whole: pulumi.Output[Any] = pulumi.Output.from_input(arguments.derive(assemble))
         real = whole.apply(lambda both: both["objects"])
         objects = _objects.with_outputs(sketch(provisional), sketch(arguments.alternative), real)
-        children = _objects.create(self, name, objects, provisional, after=[live], awaited=True, secret=secret)
+        after = [live, *_needed_apis(self, name, provisional.part(self._settings))]
+        children = _objects.create(self, name, objects, provisional, after=after, awaited=True, secret=secret)
         created = children[MAIN_ROLE]
         _registry.record(created, pool_id, attachment=True)  # what this program declares next sees the pool with this
         checked = _status.read(self, name, self._kind, created, provisional, secret=secret)
@@ -144,7 +156,7 @@ class FabricManagerPolicy(_Attachment):
 
 
 class DraDriver(_Attachment):
-    """Runs NVIDIA's DRA driver on a pool's nodes, as their publisher and binder."""
+    """Publishes a pool's GPUs through DRA: with NVIDIA's driver, which also binds them, or with ours."""
 
     _kind, _key, _model, _settings = "DraDriver", "dra", StandaloneDraDriver, DraSettings
     _objects_for = staticmethod(_dra_objects)
@@ -172,7 +184,8 @@ class _Inline(_Attachment):
         Component.__init__(self, self._kind, name, pulumi.ResourceOptions(parent=pool))
         _registry.declare(self, f"its `{self._key}` key", self._kind, arguments.provisional.name)
         objects = _objects.render(arguments, lambda given: self._objects_for(given, given, True))
-        _objects.create(self, name, objects, arguments.provisional, after=after)
+        apis = _needed_apis(self, name, arguments.provisional.dra if self._settings is DraSettings else None)
+        _objects.create(self, name, objects, arguments.provisional, after=_objects.joined(after, apis))
         self._finish()
 
 

@@ -69,7 +69,7 @@ class GpuVirtualMachine(Component):
             return KubeObject(f"{resource_name}-{role}", api_version, kind, fields, child)
 
         def claim_templates(needed: bool) -> list[KubeObject]:
-            role, only = "claim-template", (*_METADATA_KEYS, "pool", "gpus")
+            role, only = "claim-template", (*_METADATA_KEYS, "pool", "gpus", "nvswitches", "audio", "nic_class")
             if not needed:
                 return []
             return [

@@ -10,14 +10,16 @@ from gpu_fabric.agent.gpus import states
 from gpu_fabric.agent.gpus.holders import Holders
 from gpu_fabric.agent.gpus.roster import Roster
 from gpu_fabric.agent.runner import Pass, Runner
-from gpu_fabric.agent.step import NodeFacts
+from gpu_fabric.agent.step import NodeFacts, Step
 from gpu_fabric.agent.steps.bind import Bind, Recover
+from gpu_fabric.agent.steps.containers import ServeContainers
 from gpu_fabric.agent.steps.fabric import PrepareFabric
 from gpu_fabric.agent.steps.health import CheckHealth
 from gpu_fabric.agent.steps.host import CheckHost
 from gpu_fabric.agent.steps.identify import Identify
 from gpu_fabric.agent.steps.publish import Publish
 from gpu_fabric.agent.steps.rivals import CheckRivals
+from gpu_fabric.agent.steps.split import ChangeSides, ChooseShare
 from gpu_fabric.agent.steps.support import CheckSupport
 from gpu_fabric.agent.steps.validate import CheckFabric, Validate
 from gpu_fabric.agent.steps.workloads import Drain, ListWorkloads
@@ -31,6 +33,8 @@ from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci.gpu_record import KnownGpu
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.plan.resolve import resolve
+from gpu_fabric.publish.containers.share import ShareStatus
+from gpu_fabric.publish.dra.cluster import Cluster
 from gpu_fabric.publish.node import Publishing
 from gpu_fabric.publish.publisher import PatchStatus, ReadStatus
 from gpu_fabric.spec.fabric import FabricStatus
@@ -54,6 +58,7 @@ class Observation:
     gpus: Mapping[str, KnownGpu] = field(default_factory=dict)
     warnings: Sequence[str] = ()  # about single GPUs and VMs, whichever steps ran
     lost_nvlink: Collection[str] = ()  # pods
+    share: ShareStatus | None = None
 
     @property
     def obstacle(self) -> Outcome | None:
@@ -80,11 +85,18 @@ class Node:
         wake: Callable[[], None],
         read_status: ReadStatus = lambda: None,
         kubelet_version: Callable[[], str] = lambda: "",
+        cluster: Cluster | None = None,
     ) -> None:
         self._host = host
         self._binder = pci.Binder(host, state_dir)
         self.publishing = Publishing(
-            host, state_dir, pod=pod, patch_node_status=patch_status, read_node_status=read_status, wake=wake
+            host,
+            state_dir,
+            pod=pod,
+            patch_node_status=patch_status,
+            read_node_status=read_status,
+            wake=wake,
+            cluster=cluster,
         )
         self.fabric = NodeFabric(host, state_dir, self._binder, self.publishing)
         self._prepare_fabric = PrepareFabric(self.fabric)
@@ -92,24 +104,32 @@ class Node:
         self._holders = Holders(host, self.publishing)
         self._check_health = CheckHealth(self._roster, self._holders)
         check_support = CheckSupport(self.publishing, kubelet_version)
-        self._steps = (
+        self._has_share = False
+        self._every_step = (
             self._check_health,
             CheckHost(),
             check_support,
             CheckRivals(self.publishing),
             self._prepare_fabric,
             Identify(self._roster),
+            ChooseShare(self.publishing, self.fabric),
+            ChangeSides(self.publishing),
             Bind(self._binder),
             check_support,  # again, since cdevs show only now. The first explains a step that never gets here
             CheckFabric(self.fabric),
             Validate(self.fabric, self.publishing),
-            Publish(self.publishing, self.fabric),
+            ServeContainers(self.publishing, self.fabric),
+            Publish(self.publishing, self.fabric, self._roster),
             ListWorkloads(self.publishing),
         )
         self._recover = Recover(self._binder)
         self._drain = Drain(self.publishing, self.fabric)
         self._runner = Runner(host.clock)
         self._withdrawn = False
+
+    @property
+    def _steps(self) -> list[Step]:
+        return [step for step in self._every_step if self._has_share or not step.needs_share]
 
     def close(self) -> None:
         """Stop serving. It changes nothing on the host."""
@@ -123,10 +143,11 @@ class Node:
         self._withdrawn &= spec.intent == "Release"
         plan = resolve(spec.pool)
         try:
+            self._has_share = self.publishing.begin_pass(with_containers=bool(plan.container_gpus))
             run = self._runner.begin(plan, lambda: self._read(plan, spec))
             if spec.intent == "Serve":
                 self._runner.apply(run, self._steps)
-                if self._prepare_fabric.condition not in run.outcomes and self.publishing.held():
+                if self._prepare_fabric.condition not in run.outcomes and (self.publishing.held() or self._has_share):
                     # Whatever stopped the pass, running VMs still depend on Fabric Manager.
                     self._runner.apply(run, [self._prepare_fabric], report=False)
             else:
@@ -152,7 +173,9 @@ class Node:
     def _read(self, plan: NodePlan, spec: GpuNodeSpec) -> NodeFacts:
         inventory = self._binder.scan()
         self._roster.take_stock(inventory)
-        return facts_of(self._host, inventory, self._roster, plan.primary, spec, self.publishing.held())
+        self.publishing.use_inventory(inventory)
+        facts = facts_of(self._host, inventory, self._roster, plan.primary, spec, self.publishing.held())
+        return replace(facts, for_containers=self.publishing.share.gpus)
 
     def _observe(self, intent: Intent, steps: dict[str, Outcome], workloads: Sequence[str] = ()) -> Observation:
         holders = {address: each.pod for each in self.publishing.grants() if each.pod for address in each.addresses}
@@ -165,6 +188,7 @@ class Node:
             fabric=self.fabric.status(),
             warnings=self.publishing.warnings(),
             lost_nvlink=self.publishing.lost_nvlink(),
+            share=self.publishing.share.status() if self._has_share else None,
         )
 
     def _with_gpus(self, seen: Observation, run: Pass) -> Observation:

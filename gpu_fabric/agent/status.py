@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from gpu_fabric import pci
 from gpu_fabric.agent.node import Observation
-from gpu_fabric.api.gpu_node import MOST_DEVICES, MOST_LISTED, DeviceStatus, GpuNodeStatus
+from gpu_fabric.api.gpu_node import MOST_DEVICES, MOST_LISTED, ContainerShare, DeviceStatus, GpuNodeStatus
 from gpu_fabric.api.status import Condition, clip
 from gpu_fabric.pci.address import address_key
 from gpu_fabric.pci.gpu_record import KnownGpu
@@ -22,7 +22,7 @@ def status_of(
 
     Nothing is validated: a value that is out of bounds is clipped, so that the node can always report.
     """
-    conditions = []
+    conditions, share = [], seen.share
     for kind, outcome in seen.steps.items():
         status = _CONDITION_STATUS.get(outcome.state, "Unknown")
         conditions.append(
@@ -52,6 +52,7 @@ def status_of(
         offered=dict(seen.offered),
         workloads=tuple(clip(name, _LONGEST_NAME) for name in seen.workloads[:MOST_LISTED]),
         fabric=seen.fabric,
+        containers=share and ContainerShare.model_construct(gpus=tuple(sorted(share.gpus)), offered=share.offered),
     )
 
 

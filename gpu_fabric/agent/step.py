@@ -10,6 +10,7 @@ from gpu_fabric import pci
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Fault, Outcome
+from gpu_fabric.pci import checks
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.text import sentences
 
@@ -22,6 +23,14 @@ NOT_ITS_OWN = frozenset[str](
         Reason.NO_IOMMU,
         Reason.SPLIT_GROUP,
     }
+)
+# A GPU that is ruled out for one of these is not faulty.
+PASSING = (
+    Reason.ANOTHER_RUN,
+    Reason.CHANGING_SIDES,
+    Reason.FABRIC_MANAGER_ACTIVE,
+    Reason.GPU_NOT_ANSWERING,
+    Reason.IN_USE,
 )
 
 
@@ -43,6 +52,8 @@ class NodeFacts:
     cordons: Mapping[str, str] = field(default_factory=dict)
     excused: frozenset[str] = frozenset()
     """The GPUs whose own trouble does not fail the node: they have been in service, or are cordoned."""
+    for_containers: frozenset[str] = frozenset()
+    """The GPUs of the containers' share, on whichever driver they are now."""
 
     @property
     def taken(self) -> tuple[str, ...]:
@@ -60,10 +71,18 @@ class NodeFacts:
         return (card.address if card else address) in self.excused and reason not in NOT_ITS_OWN
 
     @functools.cached_property
+    def for_vms(self) -> list[str]:
+        """The selected functions, without those that go with the containers' GPUs."""
+        units = checks.units(self.inventory, self.selected.addresses) if self.for_containers else []
+        theirs = {f.address for unit in units if any(f.address in self.for_containers for f in unit) for f in unit}
+        return [address for address in self.selected.addresses if address not in theirs]
+
+    @functools.cached_property
     def usable(self) -> list[pci.UsableGroup]:
-        """The selected IOMMU groups that a VM could open, without those that are withheld."""
+        """The selected IOMMU groups that a VM could open, without those that are withheld or for containers."""
         groups = pci.usable_groups(self.host, self.inventory, self.selected.addresses, exclusive=True)
-        return [group for group in groups if self.withheld.isdisjoint(f.address for f in group.functions)]
+        closed = self.withheld | self.for_containers
+        return [group for group in groups if closed.isdisjoint(f.address for f in group.functions)]
 
 
 @dataclass(frozen=True)
@@ -110,6 +129,8 @@ class Step(abc.ABC):
     """The GpuNode condition that `apply` reports."""
     undo_condition: ClassVar[str | None] = None
     """The one that `undo` reports. A step without one leaves nothing to undo."""
+    needs_share: ClassVar[bool] = False
+    """Whether it is run only on a node that has, or is to have, a share for containers."""
 
     @abc.abstractmethod
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult: ...

@@ -81,6 +81,15 @@ class DeviceStatus(Model):
     """Its board's serial number, recorded likewise."""
 
 
+class ContainerShare(Model):
+    """The GPUs that a VM pool's node keeps for containers."""
+
+    gpus: tuple[Word, ...] = Field(default=(), max_length=MOST_LISTED)
+    """Their PCI addresses."""
+    offered: bool = False
+    """Whether NVIDIA's device plugin may run. The controller starts and stops it by this."""
+
+
 class GpuNodeStatus(Model):
     """What the agent has read back from its node."""
 
@@ -105,8 +114,10 @@ class GpuNodeStatus(Model):
     devices: tuple[DeviceStatus, ...] = Field(default=(), max_length=MOST_DEVICES)
     """The functions of every NVIDIA card and NVSwitch."""
     offered: dict[str, int] = Field(default_factory=dict, max_length=16)
-    """What our device plugin offers, by resource name."""
+    """What our device plugin offers by resource name, or our DRA driver by DeviceClass."""
     workloads: tuple[_Name, ...] = Field(default=(), max_length=MOST_LISTED)
     """The pods or processes that a change waits for."""
     fabric: FabricStatus | None = None
     """The driver and Fabric Manager."""
+    containers: ContainerShare | None = None
+    """The containers' share, with `containerGpus`."""

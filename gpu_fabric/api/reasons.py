@@ -928,13 +928,62 @@ class Reason(StrEnum):
         "The agent's state folder is full or read-only, so no grant could be recorded",
         "Free space there, or mount it writable",
     )
-    PUBLISHED = "Published", "ready", "The kubelet shows exactly the devices that are offered"
+    PUBLISHED = (
+        "Published",
+        "ready",
+        "The kubelet, or the node's ResourceSlice, shows exactly the devices that are offered",
+    )
     PUBLISHED_BY_OTHER = "PublishedByOther", "ready", "The pool uses one of NVIDIA's publishers"
     NOTHING_PUBLISHED = (
         "NothingPublished",
         "ready",
         "Both publishers are off, or the mode is `vgpu`",
         "Turn one on, if that was not meant",
+    )
+    SHARE_CHOSEN = "ShareChosen", "ready", "The node has chosen which GPUs go to containers"
+    SPLIT_IMPOSSIBLE = (
+        "SplitImpossible",
+        "failed",
+        "The node's partitions or IOMMU groups do not add up to `containerGpus`",
+        "Write one of the counts that the message gives",
+    )
+    SIDES_SETTLED = "SidesSettled", "ready", "Nothing keeps a GPU from the side that it belongs to"
+    LEAVING_THE_OFFER = (
+        "LeavingTheOffer",
+        "progressing",
+        "GPUs that go to containers are being taken off the VMs' offer",
+    )
+    CHANGING_SIDES = (
+        "ChangingSides",
+        "waiting",
+        "A new `containerGpus` waits for the VMs or containers on the GPUs that change sides",
+        "Stop those that are named when it suits; nothing is evicted",
+    )
+    STOPPING_PLUGIN = (
+        "StoppingPlugin",
+        "progressing",
+        "NVIDIA's device plugin must stop before the containers' GPUs can change",
+        "If it lasts, see that the controller runs, and check the node's kubelet",
+    )
+    CONTAINERS_SERVED = "ContainersServed", "ready", "NVIDIA's device plugin may offer the containers' share"
+    CONTAINERS_WAIT = "ContainersWait", "waiting", "The split is changing", "See the node's earlier conditions"
+    CONTAINERS_UNSERVED = (
+        "ContainersUnserved",
+        "warning",
+        "Every GPU of the containers' share is faulty, or in shared mode any, or its partition",
+        "Mend the GPU that is named, or change `containerGpus`",
+    )
+    GATE_NOT_WRITABLE = (
+        "GateNotWritable",
+        "failed",
+        "The file in `/run/gpu-fabric` that lets NVIDIA's device plugin start cannot be changed",
+        "Make the folder writable",
+    )
+    SLICE_NOT_WRITTEN = (
+        "SliceNotWritten",
+        "failed",
+        "Our DRA driver cannot write or delete its node's ResourceSlice",
+        "It needs Kubernetes 1.34. Check that the node reaches the API server; `pulumi up --refresh` restores our RBAC",
     )
     NO_RIVAL = "NoRival", "ready", "No other publisher is in the way"
     NOT_GRANTING = "NotGranting", "ready", "The node is being drained, or an earlier step is not done"

@@ -30,7 +30,8 @@ class ResolvedPool:
 
     @property
     def publisher_daemon_set(self) -> str | None:
-        return self.plan.primary.daemon_set
+        """That of NVIDIA's publisher, for all of a node's GPUs or for the containers' share."""
+        return self.plan.groups[-1].daemon_set
 
     @property
     def driver_daemon_set(self) -> str | None:

@@ -1,6 +1,6 @@
 """Cordoning, uncordoning and retiring GPUs: what may be asked, the annotations for it, and how far it has got."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -93,7 +93,7 @@ def progress(request: Request, cluster: Cluster, evaluation: Evaluation) -> Prog
     if request.verb != "cordon":
         return Progress(lines=lines)
     holders = {each.holder for each in seen.devices if each.holder and each.address in request.addresses}
-    return Progress(lines=lines, holders=sorted(holders), ignored=_ignored_by(node))
+    return Progress(lines=lines, holders=sorted(holders), ignored=_ignored_by(node, request.addresses))
 
 
 def _marked(view: NodeView) -> dict[str, str]:
@@ -148,8 +148,9 @@ def _outcome(verb: Verb, device: DeviceView | None) -> str:
     return f"{cordoned}; {device.holder} keeps it until it ends" if device.holder else f"{cordoned}; no pod holds it"
 
 
-def _ignored_by(node: NodeEvaluation) -> str | None:
-    publisher = node.current.plan.primary.publisher if node.current else None
+def _ignored_by(node: NodeEvaluation, addresses: Sequence[str]) -> str | None:
+    in_share = node.report.share is not None and not set(addresses).isdisjoint(node.report.share.gpus)
+    publisher = node.current.plan.groups[-1 if in_share else 0].publisher if node.current else None
     if publisher is None or publisher.run_by is RunBy.AGENT:
         return None
     who = "a publisher of your own" if publisher.run_by is RunBy.USER else publisher.title

@@ -14,7 +14,8 @@ from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation, PoolEva
 from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import GPU_DRIVERS, Cluster
 from gpu_fabric.pci import is_vfio
-from gpu_fabric.spec import names
+from gpu_fabric.spec import names, own_dra
+from gpu_fabric.spec.resources import NVIDIA_GPU
 
 FORMAT_VERSION = 1
 
@@ -50,6 +51,7 @@ class NodeOverview:
     warnings: list[str]
     cordons: dict[str, str]
     retired: dict[str, str]
+    container_gpus: list[str]  # those that a VM pool keeps for containers
 
     @property
     def gpus(self) -> list[DeviceView]:
@@ -149,6 +151,7 @@ def _node(node: NodeEvaluation, claimed: Mapping[str, str]) -> NodeOverview:
         warnings=list(node.report.warnings),
         cordons=cordons.read(names.CORDON_ANNOTATION_PREFIX, node.view.annotations).reasons,
         retired=cordons.read(names.RETIRED_ANNOTATION_PREFIX, node.view.annotations).reasons,
+        container_gpus=list(node.report.share.gpus) if node.report.share else [],
     )
 
 
@@ -163,13 +166,17 @@ def _device(device: DeviceView, holder: str | None, node: NodeEvaluation) -> Dev
 
 
 def _offered(node: NodeEvaluation) -> dict[str, int]:
-    """What our device plugin offers. The shared counter has no plugin, so it stands only in the Node."""
+    """What our own publishers offer. The shared counter has no plugin, so it stands only in the Node."""
     offered = dict(node.report.offered)
+    if node.stale and node.current and node.current.plan.primary.device_class:
+        return {}  # the kubelet deletes the slice of a driver that is away
     if node.stale:  # then only a living kubelet knows what is left of it
         offered = {name: scheduling.allocatable(node.view, name) for name in offered} if node.view.ready else {}
     counter = node.current.plan.primary.resources.counter if node.current else None
     if offered and counter and (quantity := node.view.allocatable.get(counter)):
         offered[counter] = scheduling.count(quantity)
+    if node.report.share and node.view.ready and (count := scheduling.allocatable(node.view, NVIDIA_GPU)):
+        offered[NVIDIA_GPU] = count
     return offered
 
 
@@ -185,7 +192,8 @@ def _holders_by_dra(claims: Iterable[ClaimView], slices: Iterable[SliceView]) ->
     for claim in claims:
         users = ", ".join(f"{claim.namespace}/{name}" for name in claim.reserved_for)
         for each in claim.devices:
-            place = located.get((each.pool, each.device))
+            address = own_dra.address_of(each.device) if each.driver == own_dra.DRIVER else None
+            place = (each.pool, address) if address else located.get((each.pool, each.device))
             if place and each.driver in GPU_DRIVERS and not each.admin_access:
                 holders[place[0]][place[1]] = users or f"claim {claim.qualified_name}"
     return holders

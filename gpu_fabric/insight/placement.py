@@ -27,6 +27,7 @@ from gpu_fabric.insight.explanation import (
 )
 from gpu_fabric.insight.overview import OUT_OF_SERVICE, NodeOverview, overview
 from gpu_fabric.spec import names
+from gpu_fabric.spec.resources import NVIDIA_GPU
 from gpu_fabric.text import listing
 
 _CORDON = "node.kubernetes.io/unschedulable"
@@ -135,8 +136,13 @@ class _Trial:
         if not scheduling.affinity_allows(node.view, self.pod):
             message = f"its node affinity rules out node {node.name}; change the affinity, or label the node"
             return _Nearness.NOT_SELECTED, Explanation("failed", Reason.SELECTOR_MISMATCH, message)
+        side = ""
+        if view.container_gpus:
+            for_containers = NVIDIA_GPU in self.demand.resources
+            view, side = _one_side(view, for_containers), " for containers" if for_containers else " for VMs"
         if view.gpus and self.demand.gpus > len(view.gpus):
-            message = f"it asks for {self.demand.gpus} GPUs, and node {node.name} has {len(view.gpus)}; ask for fewer"
+            message = f"it asks for {self.demand.gpus} GPUs, and node {node.name} has {len(view.gpus)}{side}"
+            message = f"{message}; ask for fewer"
             return _Nearness.TOO_SMALL, Explanation("failed", Reason.REQUEST_TOO_LARGE, message)
         taints = scheduling.untolerated(node.view, self.pod)
         shortage = self._shortage(node, view)
@@ -190,6 +196,7 @@ class _Trial:
 
         offers = is_offering(node)
         in_slices = sum(len(each.devices) for each in self.cluster.snapshot.slices_of(node.name))
+        in_slices += view.offered.get(node.current.plan.primary.device_class or "", 0) if node.current else 0
         serving = offers or view.state == "ready" or (in_slices and not node.stale and view.state != "failed")
         idle = {gpu.address for gpu in view.gpus if not gpu.holder}
         in_service = {gpu.address for gpu in view.gpus if gpu.state not in OUT_OF_SERVICE}
@@ -225,6 +232,13 @@ class _Trial:
             if pod.node and not self.demand.resources.keys().isdisjoint(requests):
                 users[pod.node][pod.qualified_name] = requests
         return users
+
+
+def _one_side(node: NodeOverview, for_containers: bool) -> NodeOverview:
+    """A node with `containerGpus`, as if it had only the containers' GPUs or only the VMs'."""
+    devices = [each for each in node.devices if (each.address in node.container_gpus) == for_containers]
+    elsewhere = {each.holder for each in node.devices} - {each.holder for each in devices}
+    return replace(node, devices=devices, workloads=[name for name in node.workloads if name not in elsewhere])
 
 
 def _out_of_service(node: NodeOverview, demand: Demand, holders: str) -> Explanation:

@@ -4,17 +4,20 @@ import contextlib
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gpu_fabric.clock import Clock
+from gpu_fabric.lab.claim_devices import claim_devices
+from gpu_fabric.lab.dra_manager import ClaimError, DraManager
 from gpu_fabric.publish.kubelet import rpc, sockets
 from gpu_fabric.publish.kubelet.api import deviceplugin_pb2 as plugin_api
 from gpu_fabric.publish.kubelet.api import deviceplugin_pb2_methods as plugin_methods
 from gpu_fabric.publish.kubelet.api import podresources_pb2 as lister_api
 from gpu_fabric.publish.kubelet.api import podresources_pb2_methods as lister_methods
 from gpu_fabric.publish.kubelet.plugin_server import API_VERSION, HEALTHY
+from gpu_fabric.spec.resources import DRA_DRIVER
 
 import grpc  # isort: skip  (gpu_fabric.publish configures it first)
 
@@ -43,6 +46,7 @@ class Admission:
     device_paths: tuple[str, ...] = ()
     cdi_devices: tuple[str, ...] = ()
     addresses: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -63,15 +67,21 @@ class _Admitted:
 class DeviceManager:
     """The kubelet's side of the device plugin and pod resources APIs. Thread-safe.
 
-    `on_change` is called, from any thread, when capacity or allocatable may have changed.
+    `on_change` is called, from any thread, when capacity or allocatable may have changed. `dra` is the same
+    kubelet's DRA manager, which starts and stops with this one.
     """
 
     def __init__(
-        self, host_root: Path, on_change: Callable[[], None] = lambda: None, clock: Clock | None = None
+        self,
+        host_root: Path,
+        on_change: Callable[[], None] = lambda: None,
+        clock: Clock | None = None,
+        dra: DraManager | None = None,
     ) -> None:
         self.serves_get = True  # the feature gate KubeletPodResourcesGet
         self._root = host_root
         self._clock = clock or Clock()
+        self.dra = dra or DraManager(host_root, self._clock)
         self._on_change = on_change
         self._lock = threading.RLock()
         self._admitting = threading.Lock()
@@ -100,9 +110,11 @@ class DeviceManager:
             rpc.listen(self._root / sockets.POD_RESOURCES, lister),
             rpc.listen(self._root / sockets.REGISTRATION, [plugin_methods.REGISTER.served_by(self._register)]),
         ]
+        self.dra.start()
 
     def stop(self) -> None:
         """Admitted pods are remembered, as by the kubelet's checkpoint."""
+        self.dra.stop()
         servers, self._servers = self._servers, []
         for server in servers:
             server.stop(None).wait()
@@ -140,6 +152,24 @@ class DeviceManager:
                     self.remove(pod)
                     raise AdmissionError(f"Allocate failed due to {error}, which is unexpected") from None
             return self._admission(admitted)
+
+    def prepare(self, pod: Pod) -> Admission:
+        """Have an admitted pod's claims prepared, and add what they give its first container. Raises ClaimError."""
+        admitted = self._pods[_key(pod)]
+        self.dra.prepare(_key(pod), admitted.claims)
+        given, before = claim_devices(self._root, self.dra, pod, admitted.claims), self._admission(admitted)
+        if closed := given.addresses and set(given.addresses) - self._functions_behind(given.nodes):
+            raise ClaimError(f"the container has no device node for {', '.join(sorted(closed))}")
+        return replace(
+            before,
+            device_paths=(*before.device_paths, *given.nodes),
+            addresses=(*before.addresses, *given.addresses),
+            files=given.files,
+        )
+
+    def unprepare(self, pod: Pod) -> None:
+        """Call it once the pod's containers have stopped, and before `remove`. Raises ClaimError."""
+        self.dra.unprepare(_key(pod))
 
     def pre_start(self, pod: Pod) -> None:
         """Call it before every start of the pod's containers. Raises PreStartError."""
@@ -259,9 +289,7 @@ class DeviceManager:
         with self._lock:
             self._limit_rate(context)
             forgetful = self._clock.monotonic() < self._forgetful_until
-            return lister_api.ListPodResourcesResponse(
-                pod_resources=() if forgetful else map(_listed, self._pods.values())
-            )
+            return lister_api.ListPodResourcesResponse(pod_resources=() if forgetful else self._every_pod())
 
     def _get(
         self, request: lister_api.GetPodResourcesRequest, context: grpc.ServicerContext
@@ -271,10 +299,13 @@ class DeviceManager:
             self._limit_rate(context)
             if not self.serves_get:
                 context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
-            found = [pod for pod in map(_listed, self._pods.values()) if (pod.name, pod.namespace) == (name, namespace)]
+            found = [pod for pod in self._every_pod() if (pod.name, pod.namespace) == (name, namespace)]
             if not found:
                 context.abort(grpc.StatusCode.UNKNOWN, f"pod {name} in namespace {namespace} not found")
             return lister_api.GetPodResourcesResponse(pod_resources=found[0])
+
+    def _every_pod(self) -> list[lister_api.PodResources]:
+        return [_listed(admitted, self.dra) for admitted in self._pods.values()]
 
     def _list_healthy(self, _request: object, context: grpc.ServicerContext) -> lister_api.AllocatableResourcesResponse:
         with self._lock:
@@ -311,23 +342,31 @@ def _device(resource: str, identifier: str) -> lister_api.ContainerDevices:
     return lister_api.ContainerDevices(resource_name=resource, device_ids=[identifier])
 
 
-def _claim(claim: Mapping[str, Any]) -> lister_api.DynamicResource:
+def _claim(claim: Mapping[str, Any], dra: DraManager) -> lister_api.DynamicResource:
+    prepared = dra.devices_of(claim["metadata"].get("uid", ""))
+    cdi_names = {device.device_name: device.cdi_device_ids for devices in prepared.values() for device in devices}
     return lister_api.DynamicResource(
         claim_name=claim["metadata"]["name"],
         claim_namespace=claim["metadata"]["namespace"],
         claim_resources=[
-            lister_api.ClaimResource(driver_name=each["driver"], pool_name=each["pool"], device_name=each["device"])
+            lister_api.ClaimResource(
+                driver_name=each["driver"],
+                pool_name=each["pool"],
+                device_name=each["device"],
+                cdi_devices=[lister_api.CDIDevice(name=name) for name in cdi_names.get(each["device"], ())],
+            )
             for each in claim["status"]["allocation"]["devices"]["results"]
+            if each["driver"] in (DRA_DRIVER, *prepared)
         ],
     )
 
 
-def _listed(admitted: _Admitted) -> lister_api.PodResources:
+def _listed(admitted: _Admitted, dra: DraManager) -> lister_api.PodResources:
     containers = [
         lister_api.ContainerResources(
             name=name,
             devices=[_device(resource, i) for (c, resource), ids in admitted.ids.items() if c == name for i in ids],
-            dynamic_resources=map(_claim, admitted.claims),
+            dynamic_resources=[_claim(claim, dra) for claim in admitted.claims],
         )
         for name in _lasting_containers(admitted.pod)
     ]

@@ -5,13 +5,16 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
+from gpu_fabric.clock import Clock
 from gpu_fabric.kube import kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.device_manager import DeviceManager
+from gpu_fabric.lab.dra_manager import DraManager
 from gpu_fabric.lab.hardware import SimulatedHost
 
 _RESOURCES = {"cpu": "224", "memory": "2Ti", "ephemeral-storage": "2Ti", "pods": "250"}
 _RETRY_SECONDS = 0.5
+_SYNC_SECONDS = 0.25
 
 
 class LabNode:
@@ -26,6 +29,7 @@ class LabNode:
         self._stale = threading.Event()
         self._closed = False
         self._published: set[str] = set()
+        self._dra = DraManager(host.root, Clock(), self._wipe_slices) if host else None
         self.devices = self._new_device_manager()
 
     @property
@@ -48,7 +52,10 @@ class LabNode:
         # Also lifts the not-ready taint, which is the job of a controller that the lab leaves off.
         self._api.patch(kinds.NODE, self.name, {"spec": {"taints": list(taints) or None}})
         self.online.set()
+        if self._dra:
+            self._dra.sync()  # so that the slices of a new node are deleted before anyone can make one
         threading.Thread(target=self._report_devices, name=f"status-{self.name}", daemon=True).start()
+        threading.Thread(target=self._find_drivers, name=f"dra-{self.name}", daemon=True).start()
 
     def announce(self, *, ready: bool) -> None:
         self._api.patch(
@@ -58,6 +65,7 @@ class LabNode:
     def restart_hardware(self, iommu: bool | None) -> None:
         if self.devices:
             self.devices.stop()
+            self.devices.dra.forget_pods()
         self.host.reboot(iommu)
         self.devices = self._new_device_manager()
         self._stale.set()
@@ -72,9 +80,23 @@ class LabNode:
     def _new_device_manager(self) -> DeviceManager | None:
         if self._host is None:
             return None
-        devices = DeviceManager(self._host.root, self._stale.set)
+        devices = DeviceManager(self._host.root, self._stale.set, dra=self._dra)
         devices.start()
         return devices
+
+    def _find_drivers(self) -> None:
+        while self._dra and self.online.wait() and not self._closed:
+            self._dra.sync()
+            time.sleep(_SYNC_SECONDS)
+
+    def _wipe_slices(self, driver: str | None) -> bool:
+        selector = f"spec.nodeName={self.name}" + (f",spec.driver={driver}" if driver else "")
+        try:
+            for each in self._api.items(kinds.RESOURCE_SLICE, fieldSelector=selector):
+                self._api.delete(kinds.RESOURCE_SLICE, each["metadata"]["name"])
+        except ApiError as error:
+            return error.code == 404
+        return True
 
     def _readiness(self, status: str) -> Object:
         ready = {"type": "Ready", "status": status, "lastTransitionTime": timestamps.stamp(time.time())}

@@ -15,9 +15,12 @@ from gpu_fabric.kube.api import ApiError, Object
 from gpu_fabric.lab import containers
 from gpu_fabric.lab.control_plane import ControlPlane
 from gpu_fabric.lab.device_manager import Admission, AdmissionError, PreStartError
+from gpu_fabric.lab.dra_manager import ClaimError
 from gpu_fabric.lab.node import LabNode
 from gpu_fabric.lab.probes import Prober
 from gpu_fabric.lab.publishers import dra_process, operands
+from gpu_fabric.lab.publishers.slices import gpu_uuid
+from gpu_fabric.spec.resources import DRA_DRIVER
 
 _T = TypeVar("_T")
 
@@ -47,6 +50,7 @@ class Pod:
         self._ending = threading.Event()
         self._powered = True
         self._status: Object = {}
+        self._drivers: set[str] = set()  # of its claims
         self._thread = threading.Thread(target=self._live, name=f"pod-{self.name}", daemon=True)
         self._thread.start()
 
@@ -88,7 +92,10 @@ class Pod:
             return
         if devices:
             operands.stop_pod(operands.operand_of(self.obj), self.node.host)
+            self._unprepare()
             devices.remove(self.obj)
+        if not self._powered:
+            return
         same = {"uid": self.obj["metadata"]["uid"]}
         with contextlib.suppress(_EndedError):
             self._ask(
@@ -105,7 +112,10 @@ class Pod:
         if not self.node.devices:
             return True
         try:
-            self.admission = self.node.devices.admit(self.obj, self._claims())
+            claims = self._claims()
+            results = (each for claim in claims for each in claim["status"]["allocation"]["devices"]["results"])
+            self._drivers = {each["driver"] for each in results}
+            self.admission = self.node.devices.admit(self.obj, claims)
         except AdmissionError as error:
             self._report({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": str(error)})
             return False
@@ -119,18 +129,40 @@ class Pod:
         ]
         named += [each["resourceClaimName"] for each in self.obj.get("status", {}).get("resourceClaimStatuses", ())]
         claims = self._ask(lambda: [self._plane.api.get(kinds.RESOURCE_CLAIM, name, self.namespace) for name in named])
-        return [claim for claim in claims if claim]
+        return [claim for claim in claims if claim and claim.get("status", {}).get("allocation")]
 
     def _initialize(self) -> None:
-        """Waits for its claims to be prepared, and for its init containers."""
+        """Waits for its volumes, for its claims to be prepared, and for its init containers."""
         while self.node.has_gpus:
-            if self.obj["spec"].get("resourceClaims") and (refusal := dra_process.prepare(self.node.host)):
+            if refusal := self._missing_file() or self._prepare_claims():
                 self._report_waiting("ContainerCreating", refusal)
             elif awaited := operands.start_pod(operands.operand_of(self.obj), self.node.host):
                 self._report_waiting("PodInitializing", f"waiting for {awaited}")
             else:
                 return
             self._pause(_RETRY_SECONDS)
+
+    def _missing_file(self) -> str | None:
+        paths = (volume.get("hostPath", {}) for volume in self.obj["spec"].get("volumes", ()))
+        files = (each["path"] for each in paths if each.get("type") == "File")
+        missing = (path for path in files if not self.node.host.exists(path.replace("/var/run/", "/run/").lstrip("/")))
+        return next((f"hostPath type check failed: {path} is not a file" for path in missing), None)
+
+    def _prepare_claims(self) -> str | None:
+        if self._drivers - {DRA_DRIVER} and self.node.devices:
+            try:
+                self.admission = self.node.devices.prepare(self.obj)
+            except ClaimError as error:
+                return str(error)
+        return dra_process.prepare(self.node.host) if DRA_DRIVER in self._drivers else None
+
+    def _unprepare(self) -> None:
+        """While its driver is away, a pod stays Terminating."""
+        while self.node.devices and self._await_node():
+            with contextlib.suppress(ClaimError):
+                return self.node.devices.unprepare(self.obj)
+            time.sleep(_RETRY_SECONDS)
+        return None
 
     def _prepare(self) -> None:
         image = self.obj["spec"]["containers"][0]["image"]
@@ -153,10 +185,11 @@ class Pod:
             self._fail("NoGpuVisible", "only NVIDIA's runtime reads NVIDIA_VISIBLE_DEVICES, and it is not the default")
             return
         with contextlib.ExitStack() as holding:
-            if addresses := self.admission.addresses:
+            if addresses := self.admission.addresses or self._visible_gpus():
                 uid, title = self.obj["metadata"]["uid"], f"{self.namespace}/{self.name}"
                 try:
-                    holding.enter_context(self.node.host.hold(addresses, pod_uid=uid, pod=title))
+                    command = "qemu-kvm" if self.admission.addresses else "python"
+                    holding.enter_context(self.node.host.hold(addresses, command, pod_uid=uid, pod=title))
                 except OSError as error:
                     self._fail("CannotOpenDevices", str(error))
                     return
@@ -164,9 +197,18 @@ class Pod:
             self._ending.wait()
             self._await_node()
 
+    def _visible_gpus(self) -> tuple[str, ...]:
+        """The GPUs that NVIDIA's device plugin has given it."""
+        if not (visible := self.admission.env.get("NVIDIA_VISIBLE_DEVICES")):
+            return ()
+        return tuple(
+            gpu.address for gpu in self.node.host.layout.gpus if gpu_uuid(self.node.host, gpu.address) in visible
+        )
+
     def _fail(self, reason: str, message: str) -> None:
         self._report({"phase": "Failed", "reason": reason, "message": message})
         assert self.node.devices is not None
+        self._unprepare()
         self.node.devices.remove(self.obj)
 
     def _run(self, command: list[str], env: dict[str, str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from gpu_fabric import hardware
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.plan.node_plan import GpuGroup
-from gpu_fabric.plan.publishers import Interface
+from gpu_fabric.plan.publishers import OWN_DRA, Interface
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -29,6 +29,8 @@ def feature_gates(pools: Iterable[PoolSpec]) -> list[str]:
             gates.add("HostDevices")
         if group.publisher.interface is Interface.DRA:
             gates.add("GPUsWithDRA")
+        if group.publisher is OWN_DRA:  # for switches, audio functions and NICs
+            gates.update(("HostDevices", "HostDevicesWithDRA"))
     return sorted(gates)
 
 

@@ -13,13 +13,14 @@ from gpu_fabric.spec.pool_keys import DeviceSelection
 from gpu_fabric.spec.resources import Resources
 from gpu_fabric.spec.roles import Binder
 
-Change = Literal["none", "live", "drain", "release"]
+Change = Literal["none", "live", "resplit", "drain", "release"]
 
 
 @dataclass(frozen=True)
 class GpuGroup:
     """GPUs of a node that share one purpose, binder and publisher. Any change to it needs an idle node."""
 
+    pool: str = field(compare=False)  # what follows from the name is compared
     devices: DeviceSelection
     workload: Literal["kubevirt", "kata", "container"]
     fabric_mode: FabricMode
@@ -32,6 +33,7 @@ class GpuGroup:
     dra: DraPlan | None = None  # where we deploy NVIDIA's DRA driver as the publisher
     count: int | None = field(default=None, compare=False)  # a new one only changes what is reported
     numa_hints: bool = False  # whether our own device plugin gives them
+    partition_sizes: tuple[int, ...] = ()  # those that our own publisher offers
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,17 @@ class FabricPlan:
 
 @dataclass(frozen=True)
 class NodePlan:
-    """What one node should be. It has no `fabric` without a policy, or where a VM gets the whole board."""
+    """What one node should be. It has no `fabric` without a policy, or where a VM gets the whole board.
+
+    With `container_gpus`, a second group takes that many of the first one's GPUs. The node chooses which.
+    """
 
     pool: str
     groups: tuple[GpuGroup, ...]
     fabric: FabricPlan | None
     support: SupportPlan = field(compare=False, repr=False)  # it only reads the node
     values: tuple[MarkedValue, ...] = ()  # of the keys that are compared as they were written
+    container_gpus: int = 0
 
     @property
     def primary(self) -> GpuGroup:
@@ -61,13 +67,15 @@ class NodePlan:
         """The cost of moving a node from `old` to this plan, in the words of `OnChange`."""
         if self._setup() != old._setup():
             return "release"
-        if self.groups != old.groups or self._marked(OnChange.DRAIN) != old._marked(OnChange.DRAIN):
+        if self.primary != old.primary or self._marked(OnChange.DRAIN) != old._marked(OnChange.DRAIN):
             return "drain"
+        if (self.container_gpus, self._marked(OnChange.RESPLIT)) != (old.container_gpus, old._marked(OnChange.RESPLIT)):
+            return "resplit"
         return "none" if self == old else "live"
 
     def _setup(self) -> object:
         fabric = self.fabric and (self.fabric.settings.applied, self.fabric.daemon_set)
-        return [group.binder for group in self.groups], fabric, self._marked(OnChange.RELEASE)
+        return self.primary.binder, fabric, self._marked(OnChange.RELEASE)
 
     def _marked(self, on_change: OnChange) -> list[MarkedValue]:
         return [each for each in self.values if each.on_change is on_change]

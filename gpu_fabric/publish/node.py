@@ -1,7 +1,7 @@
 """Publishing on one node, as the agent's steps see it. This is where a pool's publisher is chosen."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +11,14 @@ from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Fault, Outcome
 from gpu_fabric.plan.node_plan import GpuGroup
-from gpu_fabric.plan.publishers import Interface, RunBy
+from gpu_fabric.plan.publishers import NVIDIA_PLUGIN, Interface, RunBy
+from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims import audit
 from gpu_fabric.publish.claims.ledger import GrantStatus, holder_of
+from gpu_fabric.publish.containers.share import Share
 from gpu_fabric.publish.device_plugin import plugin
+from gpu_fabric.publish.dra.cluster import Cluster
+from gpu_fabric.publish.dra.driver import DraDriver
 from gpu_fabric.publish.errors import KubeletError, RecordError
 from gpu_fabric.publish.external import ExternalPublisher
 from gpu_fabric.publish.kubelet import rivals
@@ -23,16 +27,18 @@ from gpu_fabric.publish.publisher import NodePublisher, PatchStatus, ReadStatus,
 from gpu_fabric.publish.workloads import find_workloads
 from gpu_fabric.spec.resources import DRA_DRIVER
 
-# The publishers that the agent runs itself, by their traits. Any other is an `ExternalPublisher`.
-_BUILDERS: dict[tuple[RunBy, Interface | None], Callable[[Services], NodePublisher]] = {
-    (RunBy.AGENT, Interface.DEVICE_PLUGIN): plugin.build,
-}
+
+def _own_publishers(services: Services, cluster: Cluster | None) -> dict[Interface | None, NodePublisher]:
+    """The publishers that the agent runs itself. Any other is an `ExternalPublisher`."""
+    own: dict[Interface | None, NodePublisher] = {Interface.DEVICE_PLUGIN: plugin.build(services)}
+    return own | ({Interface.DRA: DraDriver(services, cluster)} if cluster else {})
 
 
 class Publishing:
     """A node's publishers and claims. Call it from the agent's loop; `held`, `grants` and `free_*` from any thread.
 
-    `pod` is the agent's own, as namespace/name. The three callables are called from other threads too.
+    `pod` is the agent's own, as namespace/name. The three callables are called from other threads too. Only a
+    pool of our DRA driver needs the `cluster`.
     """
 
     def __init__(
@@ -44,42 +50,52 @@ class Publishing:
         patch_node_status: PatchStatus,
         wake: Callable[[], None],
         read_node_status: ReadStatus = lambda: None,
+        cluster: Cluster | None = None,
     ) -> None:
         kubelet = PodResourcesClient(host.root, pod, host.clock)
         self._services = Services.build(host, state_dir, kubelet, patch_node_status, wake, read_node_status)
-        self._own = {traits: build(self._services) for traits, build in _BUILDERS.items()}
+        self._own = _own_publishers(self._services, cluster)
+        self.share = Share(self._services, pod.partition("/")[0])
         self._external: NodePublisher = ExternalPublisher()
         self._unclaimed: list[str] = []
         self._stranded: list[pci.Holder] = []
 
-    def rivals(self, group: GpuGroup) -> Outcome:
-        """Look for other publishers of this node's GPUs. The outcome is `blocked` while one is in the way."""
+    def use_inventory(self, inventory: pci.Inventory) -> None:
+        self._services.users.update(inventory)
+
+    def begin_pass(self, *, with_containers: bool) -> bool:
+        """Returns whether the node is to have a share for containers, or still has some of one."""
+        has_share = not self._record_failure() and (with_containers or self.share.status() is not None)
+        self._services.users.with_containers = has_share
+        return has_share
+
+    def rivals(self, group: GpuGroup, gpus: Collection[str]) -> Outcome:
+        """Look for other publishers of the group's `gpus`. The outcome is `blocked` while one is in the way."""
         allocatable = {}
         with contextlib.suppress(KubeletError):
             allocatable = self._services.kubelet.allocatable()
             self._services.kubelet.pods()  # starts the time after which `workloads` believes the list
         found = rivals.scan(self._services.host, allocatable)
-        if in_the_way := [other for other in found if rivals.is_rival(other, group)]:
+        in_the_way = [other for other in found if rivals.is_rival(other, group)]
+        if in_the_way and group.publisher.run_by is RunBy.AGENT:
+            spared = rivals.keeping_off(self._services.host, allocatable, set(gpus) - self.share.gpus)
+            # The plugin that has passed our gate is ours, and is stopped before a GPU of its goes to VMs.
+            spared.update(NVIDIA_PLUGIN.seen_as if self.share.plugin_may_run else ())
+            in_the_way = [other for other in in_the_way if other.kind not in spared]
+        if in_the_way:
             named, fix = " and ".join(map(str, in_the_way)), rivals.how_to_stop(in_the_way)
             message = f"This node's GPUs are also published by {named}, so gpu-fabric has paused. {fix}"
             return Reason.FOREIGN_PUBLISHER.outcome(message)
         return Reason.NO_RIVAL.outcome(f"The GPUs are published by {' and '.join(map(str, found))}." if found else "")
 
-    def serve(
-        self,
-        group: GpuGroup,
-        inventory: pci.Inventory,
-        groups: Sequence[pci.UsableGroup],
-        board: Board | None,
-        *,
-        accepting: bool,
-    ) -> Outcome:
-        """Have the group's publisher offer `groups`, once our others are withdrawn. It grants only if `accepting`."""
-        chosen = self._own.get((group.publisher.run_by, group.publisher.interface), self._external)
+    def serve(self, group: GpuGroup, usable: Usable, *, accepting: bool) -> Outcome:
+        """Have the group's publisher make its offer, once our others are withdrawn. It grants only if `accepting`."""
+        inventory, board = usable.inventory, usable.board
+        chosen = self._own[group.publisher.interface] if group.publisher.run_by is RunBy.AGENT else self._external
         withdrawn = self._withdraw(board, but=chosen)
         if not withdrawn.done:
             return withdrawn
-        outcome = chosen.serve(group, Usable(inventory, groups, board), accepting=accepting)
+        outcome = chosen.serve(group, usable, accepting=accepting)
         self._unclaimed, self._stranded = self._audit(group, inventory, board) if board else ([], [])
         return replace(outcome, warnings=(*withdrawn.warnings, *outcome.warnings))
 
@@ -98,7 +114,9 @@ class Publishing:
         if self._record_failure():
             return ()
         claims, partitions = self._services.claims, self._services.partitions
-        lost = {holder_of(grant): grant for grant in claims.grants() if grant.link_lost}
+        lost = {
+            holder_of(grant): grant for grant in (*claims.grants(), *claims.grants("containers")) if grant.link_lost
+        }
         return (
             *(audit.link_lost(holder, grant, partitions.board) for holder, grant in sorted(lost.items())),
             *(audit.activation_warning(gpus) for gpus in partitions.failures.examined() if len(gpus) > 1),
@@ -180,7 +198,7 @@ class Publishing:
             if publisher is not but and outcome.done:
                 latest = publisher.withdraw()
                 outcome = replace(latest, warnings=(*outcome.warnings, *latest.warnings))
-        return outcome
+        return outcome if but in self._own.values() else stock.finish_partitions(self._services, outcome)
 
     def _record_failure(self) -> Outcome | None:
         """Load the grant record unless that has been done. The outcome to report if it cannot be."""

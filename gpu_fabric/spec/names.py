@@ -52,3 +52,6 @@ INSTALLATION = "gpu-fabric-installation"
 CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"  # where NVIDIA's driver container mounts its root on the node
 
 HTTP_PORT = 9465  # /healthz, /readyz and /metrics of both
+
+# Under the host's root. While it is missing, the plugin for `containerGpus` cannot start.
+PLUGIN_GATE = "run/gpu-fabric/container-gpus.json"

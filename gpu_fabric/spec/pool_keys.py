@@ -108,7 +108,7 @@ class PoolSettings(Model):
     """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
     devices: Annotated[DeviceSelection, OnChange.BY_KEY, OUTPUT] = Field(default_factory=DeviceSelection)
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
-    container_gpus: Annotated[WholeNumber | None, OnChange.DRAIN, RESOLVED, PLAIN] = Field(default=None, ge=0, le=63)
+    container_gpus: Annotated[WholeNumber | None, OnChange.RESPLIT, RESOLVED, PLAIN] = Field(default=None, ge=0, le=63)
     """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
     max_unavailable: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=1, ge=1, le=100_000)
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""

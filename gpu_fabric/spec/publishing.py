@@ -166,7 +166,7 @@ class DraSettings(Model):
 
     enabled: Annotated[bool | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """Unset means off. It publishes only once `devicePlugin.enabled` is false."""
-    driver: Annotated[Literal["nvidia", "gpu-fabric"] | None, OnChange.DRAIN, RESOLVED, PLAIN] = None
+    driver: Annotated[Literal["nvidia", "gpu-fabric"] | None, OnChange.RELEASE, RESOLVED, PLAIN] = None
     """Unset means `nvidia`. With `gpu-fabric` the agent is the driver, and GPUs stay on vfio between VMs."""
     version: Annotated[_Version | None, OnChange.DRAIN, RESOLVED, OUTPUT] = None
     """The release of NVIDIA's driver, v0.4.0 or later. The default is in the tag of `image`, or else v0.5.0."""

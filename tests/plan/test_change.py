@@ -29,6 +29,8 @@ CHANGES = {
     "workload": (VMS, "kata"),
     "maxUnavailable": (VMS, 2),
     "maxFailed": (VMS, 2),
+    "containerGpus": (SHARED_VMS, 4),
+    "dra.driver": (DRA_VMS, "gpu-fabric"),
     "paused": (VMS, True),
     "devices.ids": (VMS, ["10de:2330"]),
     "devices.addresses": (VMS, ["0000:3b:00.0"]),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpu_fabric.agent.gpus import symptoms
 from gpu_fabric.agent.gpus.roster import Roster
-from gpu_fabric.agent.step import NodeFacts
+from gpu_fabric.agent.step import PASSING, NodeFacts
 from gpu_fabric.api.gpu_node import GpuState
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.outcome import Fault
@@ -15,7 +15,6 @@ from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.plan.publishers import RunBy
 
 OUT_OF_SERVICE = ("faulty", "cordoned")
-_PASSING = (Reason.ANOTHER_RUN, Reason.FABRIC_MANAGER_ACTIVE, Reason.GPU_NOT_ANSWERING, Reason.IN_USE)
 
 
 class _Standing(NamedTuple):
@@ -53,7 +52,9 @@ def warnings(
     for address, known in sorted(gpus.items()):
         if known.state in OUT_OF_SERVICE:
             text = f"{known.reason}: {describe(address, known.state, known.message, holders.get(address))}"
-            if group.publisher.run_by is not RunBy.AGENT and known.on_bus:
+            if address in node.for_containers and known.on_bus:
+                text += " gpu-fabric cannot withhold it, because NVIDIA's device plugin publishes it."
+            elif group.publisher.run_by is not RunBy.AGENT and known.on_bus:
                 text += " gpu-fabric cannot withhold it, because it is not this pool's publisher."
             yield text
     for address in sorted(node.cordons.keys() - {*node.taken, *node.given_up}):
@@ -77,7 +78,7 @@ def _standing(address: str, known: KnownGpu, node: NodeFacts, *, held: bool, che
     found = [node.ruled_out[a] for a in (address, *(card.addresses if card else ())) if a in node.ruled_out]
     if not checked and known.state == "faulty" and known.reason and known.reason not in symptoms.REASONS:
         found.append(Fault(known.reason, known.message or ""))
-    if fault := next((fault for fault in found if fault.reason not in _PASSING), None):
+    if fault := next((fault for fault in found if fault.reason not in PASSING), None):
         return _Standing("faulty", str(fault.reason), fault.message)
     if address in node.cordons:
         return _Standing("cordoned", Reason.GPU_CORDONED.value, node.cordons[address] or None)

@@ -30,14 +30,17 @@ class Bind(Step):
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         ours = plan.primary.binder == "agent"
-        wanted = _to_bind(node) if ours else []
+        wanted, lent = (_to_bind(node), _to_lend(node)) if ours else ([], [])
         selection = _selection(wanted, plan) if wanted else None
         last, found = self._clean_run, (selection, _drivers(node.inventory))
-        if last and last[0] == found and self._binder.is_recorded(node.inventory, wanted):
+        if last and last[0] == found and not lent and self._binder.is_recorded(node.inventory, wanted):
             return StepResult(last[1])
         report = _logged(self._binder.converge(selection))
         now = self._binder.scan()
-        left = [a for a in wanted if not (a in now.functions and now.functions[a].on_vfio)]
+        if lent := _off_nvidia(now, lent):  # they began on vfio, or with no driver
+            second = _logged(self._binder.lend(_selection(lent, plan)))
+            report, now = report._replace(refusals=(*report.refusals, *second.refusals)), self._binder.scan()
+        left = [a for a in wanted if not (a in now.functions and now.functions[a].on_vfio)] + _off_nvidia(now, lent)
         ruled_out = _why_left(node, left, report.refusals)
         spared = [notice for notice in report.refusals if _costs_one_card(node, notice)]
         costly = [notice for notice in report.refusals if notice not in spared]
@@ -65,7 +68,7 @@ class Bind(Step):
 
     def depends_on(self, node: NodeFacts) -> object:
         """While one card backs off, another may come back, be cordoned or lose its driver."""
-        return _drivers(node.inventory), set(node.ruled_out), node.cordons
+        return _drivers(node.inventory), set(node.ruled_out), node.cordons, node.for_containers
 
 
 class Recover(Step):
@@ -84,17 +87,30 @@ class Recover(Step):
 
 
 def _to_bind(node: NodeFacts) -> list[str]:
-    """The selected functions, without the cards that are out of service and on a host driver, which stay there."""
-    if not (withheld := node.withheld):
-        return list(node.selected.addresses)
-    wanted = []
+    """The VMs' functions, without the cards that are out of service and on a host driver, which stay there."""
+    # Beside containers a cordoned GPU cannot stay, since NVIDIA's plugin would offer it.
+    if not (withheld := set(node.ruled_out) if node.for_containers else node.withheld):
+        return list(node.for_vms)
+    wanted: list[str] = []
     for unit in checks.units(node.inventory, node.selected.addresses):
         faults = [node.ruled_out[function.address] for function in unit if function.address in node.ruled_out]
         # The binder neither moves nor gives back a silent card that it is asked to bind.
         kept = any(fault.reason in _SILENT for fault in faults) or any(f.is_primary and f.on_vfio for f in unit)
-        if kept or withheld.isdisjoint(function.address for function in unit):
-            wanted += [function.address for function in unit]
+        addresses = [function.address for function in unit]
+        if addresses[0] in node.for_vms:
+            wanted += addresses if kept or withheld.isdisjoint(addresses) else ()
+        elif faults and unit[0].on_vfio:  # the containers', once nothing holds it back
+            wanted += addresses
     return wanted
+
+
+def _to_lend(node: NodeFacts) -> list[str]:
+    staying = _to_bind(node)
+    return [a for a in _off_nvidia(node.inventory, node.for_containers) if a not in staying and a not in node.ruled_out]
+
+
+def _off_nvidia(inventory: pci.Inventory, gpus: Collection[str]) -> list[str]:
+    return [gpu.address for gpu in inventory.gpus if gpu.address in gpus and gpu.driver != "nvidia"]
 
 
 def _selection(addresses: Sequence[str], plan: NodePlan) -> pci.Selection:

@@ -1,6 +1,7 @@
 """The step that offers the usable GPUs to the kubelet, or leaves that to the pool's publisher."""
 
-from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult
+from gpu_fabric.agent.gpus.roster import Roster
+from gpu_fabric.agent.step import PASSING, Deadline, NodeFacts, Step, StepResult
 from gpu_fabric.agent.steps.fabric import unanswered
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
@@ -11,6 +12,7 @@ from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
 from gpu_fabric.plan.publishers import RunBy
 from gpu_fabric.publish import driver_root
 from gpu_fabric.publish.node import Publishing
+from gpu_fabric.publish.publisher import Usable
 from gpu_fabric.text import listing
 
 _KUBELET_SECONDS = 120
@@ -23,8 +25,8 @@ class Publish(Step):
     condition = "Published"
     undo_condition = "Withdrawn"
 
-    def __init__(self, publishing: Publishing, fabric: NodeFabric) -> None:
-        self._publishing, self._fabric = publishing, fabric
+    def __init__(self, publishing: Publishing, fabric: NodeFabric, roster: Roster) -> None:
+        self._publishing, self._fabric, self._roster = publishing, fabric, roster
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         outcome = self._serve(plan, node, accepting=True)
@@ -49,14 +51,17 @@ class Publish(Step):
 
     def _serve(self, plan: NodePlan, node: NodeFacts, *, accepting: bool) -> Outcome:
         usable = node.usable if plan.primary.binder == "agent" else []
-        return self._publishing.serve(plan.primary, node.inventory, usable, self._fabric.board(), accepting=accepting)
+        uuids = {address: known.uuid for address, known in self._roster.gpus.items() if known.uuid}
+        faulty = [a for a, fault in node.ruled_out.items() if a in node.taken and fault.reason not in PASSING]
+        found = Usable(node.inventory, usable, self._fabric.board(), uuids, faulty)
+        return self._publishing.serve(plan.primary, found, accepting=accepting)
 
     def _could_start(self, group: GpuGroup, node: NodeFacts) -> bool:
         """Whether a VM could start if no other ran."""
         if group.publisher.run_by is not RunBy.AGENT:  # it knows nothing of a cordon
             return any(gpu.address not in node.ruled_out for gpu in node.selected.gpus)
         gpus = {function.address for each in node.usable for function in each.functions if function.kind is Kind.GPU}
-        if sizes := group.layout or group.resources.partitions:
+        if sizes := group.layout or group.partition_sizes:
             return any(len(each) in sizes and gpus.issuperset(each) for each in self._partitions())
         return bool(gpus)
 

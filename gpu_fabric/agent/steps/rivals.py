@@ -12,4 +12,4 @@ class CheckRivals(Step):
         self._publishing = publishing
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
-        return StepResult(self._publishing.rivals(plan.primary))
+        return StepResult(self._publishing.rivals(plan.primary, node.taken))

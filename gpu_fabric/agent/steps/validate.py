@@ -47,7 +47,7 @@ class Validate(Step):
         binder = plan.primary.binder
         found = self._publishing.faults() | self._fabric.faults()
         if binder != "none":
-            for notice in reversed(vfio_rules.refusals(node.host, node.inventory, node.selected.addresses)):
+            for notice in reversed(vfio_rules.refusals(node.host, node.inventory, node.for_vms)):
                 found[notice.address or ""] = Fault(notice.reason, notice.message)
         faults = {address: found[address] for address in node.taken if address in found}
         closed = _unexplained(node, faults) if binder == "agent" else []
@@ -73,9 +73,9 @@ class Validate(Step):
 def _unexplained(node: NodeFacts, faults: Mapping[str, Fault]) -> list[str]:
     """The GPUs that are not usable, although nothing is known against them or whatever goes to a VM with them."""
     usable = {function.address for group in node.usable for function in group.functions}
-    if usable.issuperset(node.selected.addresses):
+    if usable.issuperset(node.for_vms):
         return []
     known = {*node.withheld, *faults}
-    units = checks.units(node.inventory, node.selected.addresses)
+    units = checks.units(node.inventory, node.for_vms)
     closed = (u for u in units if known.isdisjoint(f.address for f in u) and any(f.address not in usable for f in u))
     return [function.address for unit in closed for function in unit if function.is_primary]

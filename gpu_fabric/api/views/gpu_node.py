@@ -37,6 +37,11 @@ class PartitionView(NamedTuple):
     active: bool
 
 
+class ShareView(NamedTuple):
+    gpus: tuple[str, ...]
+    offered: bool
+
+
 class AgentReport(NamedTuple):
     """A GpuNode's status. `phase` is None until the agent has reported."""
 
@@ -50,6 +55,7 @@ class AgentReport(NamedTuple):
     offered: Mapping[str, int] = {}
     workloads: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    share: ShareView | None = None  # the containers'
     # Left empty by `GpuNodeView.brief`.
     conditions: tuple[ConditionView, ...] = ()
     devices: tuple[DeviceView, ...] = ()
@@ -112,6 +118,7 @@ def _report(obj: Data, details: bool) -> AgentReport:
     status = obj.get("status")
     if not status:
         return NO_REPORT
+    share = status.get("containers")
     report = AgentReport(
         phase=status.get("phase"),
         reason=ReportedReason(status.get("reason", "")),
@@ -123,6 +130,7 @@ def _report(obj: Data, details: bool) -> AgentReport:
         offered=status.get("offered") or {},
         workloads=tuple(list_at(status, "workloads")),
         warnings=tuple(list_at(status, "warnings")),
+        share=ShareView(tuple(list_at(share, "gpus")), bool(share.get("offered"))) if share else None,
     )
     if not details:
         return report

@@ -21,7 +21,7 @@ from gpu_fabric.api.views.kubevirt import (
 )
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests import kubevirt
-from gpu_fabric.plan.publishers import Interface, RunBy
+from gpu_fabric.plan.publishers import RunBy
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -85,7 +85,7 @@ def _obstacles(live: KubeVirtView, pool: PoolSpec) -> Iterator[tuple[Reason, str
             "add them, but IOMMUFD only if every VM's node has /dev/iommu and the launcher has libvirt 12.2"
         )
         yield Reason.GRACE_GATES_MISSING, advice
-    if "IOMMUFD" in gates and group.workload == "kubevirt" and group.publisher.interface is Interface.DRA:
+    if "IOMMUFD" in gates and group.workload == "kubevirt" and group.dra:
         advice = (
             "has the feature gate IOMMUFD, and this pool's claims grant IOMMU groups but no iommufd devices; "
             "turn it off, or publish with the device plugin"

@@ -63,6 +63,8 @@ def node_status(state: NodeState, snapshot: Snapshot, deadlines: Deadlines) -> N
     if not state.has_publisher and operands.operator_publishes(state.node, state.current, snapshot):
         serves = state.node.labels.get(operands.PLUGIN) == "true" and _is_published(state, snapshot)
         return _READY if serves else starting(_PUBLISHER, [], plugin.ADVICE)
+    if state.report.share and not state.report.share.offered:  # the agent warns of why
+        return _READY
     if state.current and state.current.publisher_daemon_set and not any(pod.ready for pod in publishers):
         return starting(_PUBLISHER, publishers, _NO_POD)
     if not _is_published(state, snapshot):
@@ -83,8 +85,9 @@ def _silent_agent(state: NodeState, agents: list[PodView]) -> str:
 
 def _is_published(state: NodeState, snapshot: Snapshot) -> bool:
     """Whether the cluster has been offered GPUs. The agent reads its own offer back, and a user's is not checked."""
-    if state.current is None or state.current.publisher.run_by in (RunBy.AGENT, RunBy.USER):
+    publisher = state.current.plan.groups[-1].publisher if state.current else None
+    if publisher is None or publisher.run_by in (RunBy.AGENT, RunBy.USER):
         return True
-    if state.current.publisher.interface is Interface.DRA:
+    if publisher.interface is Interface.DRA:
         return any(each.devices for each in snapshot.slices_of(state.name))
     return any(name.startswith(_CONTAINER_GPU_PREFIXES) and n != "0" for name, n in state.node.allocatable.items())

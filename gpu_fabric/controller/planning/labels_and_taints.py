@@ -42,6 +42,9 @@ def update(
         alone = all(pod.daemon_set == pool.publisher_daemon_set for pod in state.pods_of(*PUBLISHER_COMPONENTS))
         if theirs:
             publisher = None if hand_over else publisher
+        elif state.has_share and phase:
+            offered = state.report.share is not None and state.report.share.offered
+            publisher = pool.publisher_daemon_set if offered and alone else None
         elif phase == "Ready" and alone and (publisher or not _awaits_operators_plugin(state, pool, snapshot)):
             publisher = pool.publisher_daemon_set
     elif phase in ("Idle", "Released"):
@@ -63,8 +66,8 @@ def update(
         annotations[names.OPERATOR_LABELS_ANNOTATION] = remembered
         labels |= changes
     has_turn = state.changing or intent != state.intent
-    # Only our own device plugin stops granting when it is told to. Any other publisher takes a taint.
-    stops_granting = intent != "Observe" and pool.publisher.run_by is RunBy.AGENT
+    # Only our own publishers stop granting when they are told to. Any other takes a taint.
+    stops_granting = intent != "Observe" and all(each.publisher.run_by is RunBy.AGENT for each in pool.plan.groups)
     draining = (intent != "Serve" and has_turn and not stops_granting) or state.has_dead_driver_root
     # The operator's plugin does not tolerate the startup taint, and the node is not ready without it.
     lift_startup = ready or state.serves_in_part or (theirs and intent == "Serve" and phase == "Ready")

@@ -13,7 +13,8 @@ from gpu_fabric.controller.resolved import ResolvedPool, resolve_declared
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.kube.api import Object
 from gpu_fabric.manifests.publishers import dra_mismatch
-from gpu_fabric.plan.publishers import Interface
+from gpu_fabric.manifests.publishers.own_dra import own_dra_mismatch
+from gpu_fabric.plan.publishers import OWN_DRA, Interface
 from gpu_fabric.spec import SpecError, names, resources
 from gpu_fabric.text import listing
 
@@ -111,7 +112,10 @@ def _resolve(pool: Pool, snapshot: Snapshot) -> None:
             )
             pool.errors.append(Note(Reason.DAEMON_SET_MISSING, message))
     publisher = snapshot.daemon_sets.get(resolved.publisher_daemon_set or "")
-    if publisher and resolved.publisher.interface is Interface.DRA:
+    if resolved.publisher is OWN_DRA:
+        drivers = (each for each in active if each.kind == "DraDriver")
+        pool.mismatch = own_dra_mismatch(resolved.spec, next(drivers).annotations) or ""
+    elif publisher and resolved.publisher.interface is Interface.DRA:
         pool.mismatch = dra_mismatch(resolved.spec, {"metadata": {"annotations": publisher.annotations}}) or ""
 
 

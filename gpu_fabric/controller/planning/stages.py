@@ -10,10 +10,10 @@ from gpu_fabric.controller.integrations.gpu_operator import operands, plugin, ta
 from gpu_fabric.controller.planning.node_state import DRA_COMPONENTS, NodeState
 from gpu_fabric.controller.planning.pod_failures import failing_container, why_cannot_start
 from gpu_fabric.controller.snapshot import Snapshot
-from gpu_fabric.plan.publishers import Interface, RunBy
+from gpu_fabric.plan.publishers import Interface
 from gpu_fabric.spec import resources
 
-Cost = Literal["drain", "release"]
+Cost = Literal["resplit", "drain", "release"]
 
 
 class Stage(Enum):
@@ -22,6 +22,7 @@ class Stage(Enum):
     REPLACING_AGENT = auto()  # first, since an old agent may not know the new keys
     REPLACING_FAILED_PODS = auto()
     HANDING_PLUGIN_OVER = auto()  # to the GPU Operator's. Containers keep their GPUs, so it needs no drain
+    STARTING_RESPLIT = auto()  # the agent drains the GPUs that change sides, while the others serve
     STARTING_DRAIN = auto()
     AWAITING_AGENT = auto()  # until it reports that it is idle, or has released the node
     STOPPING_PUBLISHER = auto()
@@ -63,6 +64,8 @@ class PendingChange:
             return Stage.HANDING_PLUGIN_OVER
         if not self.cost:
             return Stage.DONE
+        if self.cost == "resplit":
+            return Stage.STARTING_RESPLIT
         if self._has_nothing_to_undo():
             return self._last_stage()
         if state.intent == "Serve" or not state.changing:
@@ -94,11 +97,13 @@ class PendingChange:
             return "release"
         if state.placed_driver not in (None, desired.driver_daemon_set) or state.has_other_settings("driver"):
             return "release"
-        if change == "drain" or state.placed_publisher not in (None, desired.publisher_daemon_set):
+        # While a share is being given up, its agent says when the plugin goes.
+        stray = state.placed_publisher not in (None, desired.publisher_daemon_set) and not state.has_share
+        if change == "drain" or stray:
             return "drain"
         if state.intent == "Observe" or self._driver_restarts or state.has_other_settings(*DRA_COMPONENTS):
             return "drain"
-        return None
+        return "resplit" if change == "resplit" else None
 
     def _can_hand_plugin_over(self) -> bool:
         state = self._state
@@ -132,9 +137,9 @@ class PendingChange:
         state = self._state
         if state.has_publisher:
             return Stage.STOPPING_PUBLISHER
-        if state.current is None or state.intent == "Observe" or state.current.publisher.run_by is not RunBy.DAEMON_SET:
+        if state.current is None or state.intent == "Observe" or state.current.publisher_daemon_set is None:
             return None
-        if state.current.publisher.interface is Interface.DRA:
+        if state.current.plan.groups[-1].publisher.interface is Interface.DRA:
             return Stage.DELETING_SLICES if self._snapshot.slices_of(state.name) else None
         if state.node.labels.get(operands.PLUGIN) == "true":  # the GPU Operator's plugin goes with its other pods
             return None

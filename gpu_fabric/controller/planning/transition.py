@@ -176,7 +176,7 @@ class Transition:
             case Stage.RESTARTING_OPERATOR_DRIVER:
                 late = self._deadlines.passed(self._snapshot.monotonic, state.name, Reason.DRIVER_RESTARTING)
                 return Decision(restarts.awaiting_replacement(change.outdated_operator_drivers, late=late), [])
-            case Stage.STARTING_TO_SERVE:
+            case Stage.STARTING_RESPLIT | Stage.STARTING_TO_SERVE:
                 assert state.desired is not None  # or it would be leaving
                 return _under_way(Reason.CONVERGING, [self._respecify(gpu_node, "Serve", state.desired.data)])
             case Stage.AWAITING_AGENT | Stage.DONE:

@@ -48,8 +48,9 @@ def main() -> None:
     server = PluginServer(host.root, "nvidia-gpu.sock", NVIDIA_GPU, _AnyGpus(minors), host.clock)
     server.offer(dict.fromkeys(minors, True))
     server.maintain()
-    while not stopped.wait(1):
-        server.maintain()
+    with host.holding_gpus("nvidia-device-plugin"):  # it keeps NVML open, to hear of errors
+        while not stopped.wait(1):
+            server.maintain()
     server.stop()
 
 

@@ -21,6 +21,7 @@ def pool_output(pool: PoolSpec) -> Object:
     group = resolve(pool).primary
     offered = asdict(group.resources)
     offered["partitions"] = {str(size): name for size, name in offered["partitions"].items()}
+    offered["containerGpus"] = resources.NVIDIA_GPU if pool.container_gpus else None
     offered["gpus"] = group.publisher.fixed_resource or offered["gpus"]
     ids = group.devices.ids
     on_arm = hardware.all_on_grace(ids) or (pool.node_image is not None and pool.node_image.is_arm)

@@ -1,6 +1,8 @@
 """A tenant's guests: a KubeVirt VM with its claim template, and a Kata pod."""
 
+from gpu_fabric.manifests.claims import claim_spec
 from gpu_fabric.manifests.common import Object, revision
+from gpu_fabric.manifests.guest import packing
 from gpu_fabric.manifests.publishers import dra_classes
 from gpu_fabric.plan.publishers import PUBLISHERS, Interface
 from gpu_fabric.spec import names
@@ -27,6 +29,9 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
         "volumes": [{"name": disk, **source} for disk, source in disks.items()],
         "architecture": vm.pool.architecture,
     }
+    own_labels = labels
+    if vm.pack is not False and vm.gpus:
+        instance["affinity"], own_labels = packing.affinity(), labels | packing.labels(vm.gpus)
     objects = {}
     if uses_claims(vm):
         claim = _claim(vm)
@@ -39,7 +44,7 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
             "spec": {"spec": claim},
         }
         instance["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": template}]
-    spec: Object = {"runStrategy": vm.run_strategy, "template": {"metadata": {"labels": labels}, "spec": instance}}
+    spec: Object = {"runStrategy": vm.run_strategy, "template": {"metadata": {"labels": own_labels}, "spec": instance}}
     if vm.disk_size:
         spec["dataVolumeTemplates"] = [_data_volume(vm, name)]
     machine = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachine", "metadata": metadata, "spec": spec}
@@ -62,6 +67,8 @@ def kata_pod_spec(pod: KataPodSpec) -> Object:
     if pod.command:
         container["command"] = list(pod.command)
     spec = _scheduling(pod) | {"runtimeClassName": pod.runtime_class, "containers": [container]}
+    if pod.pack:
+        spec["affinity"] = packing.affinity()
     if pod.image_pull_secret:
         spec["imagePullSecrets"] = [{"name": pod.image_pull_secret}]
     return spec
@@ -84,6 +91,16 @@ def _gpu_names(vm: VirtualMachineSpec) -> list[str]:
 
 
 def _claim(vm: VirtualMachineSpec) -> Object:
+    if vm.pool.by_own_dra:
+        assert vm.pool.device_class is not None
+        return claim_spec(
+            vm.pool.device_class,
+            vm.gpus,
+            partitioned=vm.pool.fabric_mode == "shared-nvswitch",
+            nvswitches=vm.nvswitches,
+            audio=vm.audio,
+            nic_class=vm.nic_class,
+        )
     # One request for each GPU: KubeVirt fails at launch on a count above 1.
     one_gpu = {"deviceClassName": vm.pool.device_class, "allocationMode": "ExactCount", "count": 1}
     devices: Object = {
@@ -122,16 +139,22 @@ def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
 
 def _host_devices(vm: VirtualMachineSpec) -> Object:
     offered = vm.pool.resources
-    if uses_claims(vm):
-        return {"gpus": [{"name": name, "claimName": _CLAIM, "requestName": name} for name in _gpu_names(vm)]}
+
+    def entries(kind: str, count: int, resource: str | None = None) -> list[Object]:
+        named = [f"{kind}{index}" for index in range(count)]
+        if uses_claims(vm):
+            return [{"name": name, "claimName": _CLAIM, "requestName": name} for name in named]
+        return [{"name": name, "deviceName": resource} for name in named]
+
     lists = {
-        "gpus": [{"name": name, "deviceName": _gpu_resource(vm)} for name in _gpu_names(vm)],
+        "gpus": entries("gpu", vm.gpus, _gpu_resource(vm)),
         "hostDevices": [
-            *({"name": f"nvswitch{index}", "deviceName": offered.nvswitches} for index in range(vm.nvswitches)),
-            *({"name": f"audio{index}", "deviceName": offered.audio} for index in range(vm.audio)),
+            *entries("nvswitch", vm.nvswitches, offered.nvswitches),
+            *entries("audio", vm.audio, offered.audio),
+            *entries("nic", vm.gpus if vm.nic_class else 0),
         ],
     }
-    return {key: entries for key, entries in lists.items() if entries}
+    return {key: listed for key, listed in lists.items() if listed}
 
 
 def _volumes(vm: VirtualMachineSpec, name: str) -> dict[str, Object]:

@@ -46,6 +46,10 @@ def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
         "containers": [container],
         "volumes": [{"name": "sockets", "hostPath": {"path": _SOCKETS, "type": "Directory"}}],
     }
+    if pool.container_gpus:
+        # The kubelet holds the pod back while the file is missing. Talos shows its kubelet /run only under /var.
+        pod["volumes"].append({"name": "gate", "hostPath": {"path": f"/var/{names.PLUGIN_GATE}", "type": "File"}})
+        container["volumeMounts"].append({"name": "gate", "mountPath": "/etc/container-gpus.json", "readOnly": True})
     if settings.runtime_class_name:
         pod["runtimeClassName"] = settings.runtime_class_name
     return daemon_set(name, _COMPONENT, options, {names.PUBLISHER_LABEL: name}, pod, _update_strategy(pool))

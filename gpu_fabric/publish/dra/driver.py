@@ -77,7 +77,10 @@ class DraDriver:
         files_error = caught(OSError, self._tidy_files)
         self._preparer.set_offer(replace(offer, pause="its CDI files cannot be written") if files_error else offer)
         self._server.set_health(
-            {own_dra.device_name(a): a not in usable.faulty for a in (*devices, *usable.faulty, *stock.granted(services))}
+            {
+                own_dra.device_name(a): a not in usable.faulty
+                for a in (*devices, *usable.faulty, *stock.granted(services))
+            }
         )
         self._listen()
         self._cluster.watch_slices(self._slice.write_soon)

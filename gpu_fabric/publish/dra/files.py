@@ -31,7 +31,9 @@ class ClaimFiles:
         for folder in (self._folder, self._cdi_folder):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, claim: ClaimView, devices: Mapping[str, AllocatedDevice], nodes: Mapping[str, Sequence[str]]) -> None:
+    def write(
+        self, claim: ClaimView, devices: Mapping[str, AllocatedDevice], nodes: Mapping[str, Sequence[str]]
+    ) -> None:
         """`devices` and their `nodes` are by PCI address."""
         folder = self._folder / claim.uid
         folder.mkdir(parents=True, exist_ok=True)

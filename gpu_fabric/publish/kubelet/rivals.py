@@ -51,6 +51,17 @@ def is_rival(other: OtherPublisher, group: GpuGroup) -> bool:
     return other.kind not in group.publisher.seen_as
 
 
+def keeping_off(host: Host, allocatable: Mapping[str, frozenset[str]], ours: Collection[str]) -> set[SeenAs]:
+    """The kinds of device plugin that are known to offer only other GPUs than `ours`."""
+    elsewhere: dict[SeenAs, bool] = {}
+    for resource, ids in allocatable.items():
+        if kind := _publisher_of(host, resource, ids):
+            # A number may be an IOMMU group or a cdev, so it proves nothing.
+            named = [set() if each.isdecimal() else _gpus_named(host, each) for each in ids]
+            elsewhere[kind] = elsewhere.get(kind, True) and all(gpus and gpus.isdisjoint(ours) for gpus in named)
+    return {kind for kind, holds in elsewhere.items() if holds}
+
+
 def how_to_stop(rivals: Collection[OtherPublisher]) -> str:
     return next(filter(None, (RIVALS[rival.kind].how_to_stop for rival in rivals)), "Stop it on this node.")
 

@@ -25,6 +25,7 @@ class OnChange(Enum):
 
     NONE = "none"
     LIVE = "live"  # it takes effect while workloads run
+    RESPLIT = "resplit"  # it waits for the workloads on the GPUs that change sides between containers and VMs
     DRAIN = "drain"  # it waits until the node is idle
     RELEASE = "release"  # it waits likewise, and then the node is undone and set up again
     BY_KEY = "by key"  # a section, whose own keys say

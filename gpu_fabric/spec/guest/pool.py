@@ -71,6 +71,8 @@ class PoolResources(_Exported):
     """NVSwitches, or on a B200 the ConnectX-7 functions that manage them."""
     audio: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
     """The cards' audio functions."""
+    container_gpus: Annotated[LabelKey | None, OnChange.NONE, OUTPUT] = None
+    """The GPUs that a VM pool keeps for ordinary pods."""
 
 
 class PoolOutput(_Exported):
@@ -101,11 +103,23 @@ class PoolOutput(_Exported):
     device_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The DeviceClass, with DRA."""
 
+    @property
+    def by_own_dra(self) -> bool:
+        return self.publisher == "gpu-fabric-dra"
+
+    @property
+    def has_nvswitches(self) -> bool:
+        return bool(self.resources.nvswitches) or (self.by_own_dra and self.fabric_mode == "full-passthrough")
+
+    @property
+    def has_audio(self) -> bool:
+        return bool(self.resources.audio) or (self.by_own_dra and self.fabric_mode == "full-passthrough")
+
     def problems(self) -> Iterator[Problem]:
         if self.format_version > FORMAT_VERSION:
             fix = "comes from a later gpu-fabric; upgrade gpu-fabric in this stack"
             yield Problem(("formatVersion",), fix, self.format_version)
-        elif self.publisher == "dra" and self.device_class is None:
+        elif self.publisher in ("dra", "gpu-fabric-dra") and self.device_class is None:
             yield Problem(("deviceClass",), "is missing; pass the pool's output unchanged")
         elif self.publisher == "device-plugin" and not (self.resources.gpus or self.resources.partitions):
             yield Problem(("resources",), "names no GPUs; pass the pool's output unchanged")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from gpu_fabric.problems import Problem
+from gpu_fabric.spec import own_dra
 from gpu_fabric.spec.base.marks import (
     LABELS_OUTPUT,
     OUTPUT,
@@ -81,6 +82,8 @@ class _Guest(Model):
     """Labels that the node must have, besides the pool's."""
     tolerations: Annotated[tuple[Toleration, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=64)
     """Taints to put up with, besides the pool's."""
+    pack: Annotated[bool | None, OnChange.NONE, OUTPUT] = None
+    """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
 
     @property
     def cpu_count(self) -> int:
@@ -93,7 +96,7 @@ class _Guest(Model):
     def warnings(self) -> Iterator[Problem]:
         """What is allowed but may surprise."""
         pool = self.pool
-        if self.gpus == BOARD_GPUS and not self.nvswitches and pool.resources.nvswitches:
+        if self.gpus == BOARD_GPUS and not self.nvswitches and pool.has_nvswitches:
             advice = (
                 "is unset, so eight GPUs of an HGX board get no NVLink, and CUDA fails with error 802; "
                 "ask for its 4 switches (6 with A100s)"
@@ -135,7 +138,7 @@ class _Guest(Model):
             if self.gpus not in sizes:
                 fix = f"is not a partition size of pool {pool.name}; write {' or '.join(map(str, sizes))}"
                 yield Problem(("gpus",), fix, self.gpus)
-        if self.nvswitches and not pool.resources.nvswitches:
+        if self.nvswitches and not pool.has_nvswitches:
             fix = f"cannot be had: pool {pool.name} keeps its NVSwitches on the host; remove it"
             yield Problem(("nvswitches",), fix, self.nvswitches)
 
@@ -153,6 +156,8 @@ class VirtualMachineSpec(_Guest):
     """Labels for the VM and its pod, which a Service can select."""
     audio: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = Field(default=0, ge=0, le=16)
     """How many of the cards' audio functions to attach."""
+    nic_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
+    """With our DRA driver: a DeviceClass of which each GPU gets one device, on its own PCIe root complex."""
     disk_size: Annotated[_Bytes | None, OnChange.NONE, OUTPUT] = None
     """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
     storage_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
@@ -188,11 +193,20 @@ class VirtualMachineSpec(_Guest):
 
     def problems(self) -> Iterator[Problem]:
         yield from self._pool_problems("kubevirt")
-        if self.audio and not self.pool.resources.audio:
+        if self.audio and not self.pool.has_audio:
             fix = f"cannot be had: pool {self.pool.name} offers no audio functions; remove it"
             yield Problem(("audio",), fix, self.audio)
         elif self.audio > self.gpus:
             yield Problem(("audio",), f"is more than the VM has cards; write at most {self.gpus}", self.audio)
+        if self.nic_class and not self.pool.by_own_dra:
+            fix = f"needs a pool of our DRA driver; set dra.driver: gpu-fabric in pool {self.pool.name}, or remove it"
+            yield Problem(("nicClass",), fix, self.nic_class)
+        elif self.nic_class and not self.gpus:
+            yield Problem(("nicClass",), "gives a device for each GPU, and the VM has none; remove it", self.nic_class)
+        devices = self.gpus * (2 if self.nic_class else 1) + self.nvswitches + self.audio
+        if self.pool.by_own_dra and devices > own_dra.MOST_DEVICES:
+            fix = f"makes {devices} devices in all, and a claim holds {own_dra.MOST_DEVICES}; ask for fewer"
+            yield Problem(("gpus",), fix, self.gpus)
         if self.storage_class and not self.disk_size:
             yield Problem(("storageClass",), "has no disk to apply to; add diskSize", self.storage_class)
         if self.user_data is not None and self.user_data_secret:

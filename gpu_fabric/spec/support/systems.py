@@ -100,6 +100,14 @@ ROWS = (
         (_DRA_SWITCH, *_DRA_VARIANTS),
     ),
     Row(
+        "bottlerocket-own-dra-variant",
+        "cannot",
+        When(system=("bottlerocket",), publisher=("gpu-fabric-dra",), having=(Trait.VARIANT_BEFORE_DRA,)),
+        "nodeImage.variant",
+        "has a kubelet from before DRA's stable API; use a variant for Kubernetes 1.34 or later, or the device plugin",
+        _DRA_VARIANTS,
+    ),
+    Row(
         "bottlerocket-dra-release",
         "cannot",
         When(system=("bottlerocket",), publisher=("host-dra",), before=needs.BOTTLEROCKET_DRA_SWITCH),
