@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-pytest.register_assert_rewrite("tests.agent.rig")
+pytest.register_assert_rewrite("tests.agent.rig", "tests.dra.contract")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

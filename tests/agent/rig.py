@@ -67,6 +67,8 @@ class Rig:
     `status` is the Node's, as far as the agent's `patches` go. A `patch_error` is raised in place of the next ones.
     """
 
+    cluster = None
+
     def __init__(self, machine="hgx-h100", **options):
         self._folder = _scratch_folder()
         self.host = SimulatedHost.create(Path(self._folder.name, "host"), machine, **options)
@@ -170,9 +172,12 @@ class Rig:
         return [partition.id for partition in self.seen.fabric.partitions if partition.active]
 
     def _start_kubelet(self):
-        self.kubelet = DeviceManager(self.host.root, clock=self.clock)
+        self.kubelet = DeviceManager(self.host.root, clock=self.clock, dra=self._dra_manager())
         self.kubelet.start()
         self.kubelet.admit(AGENT_POD)
+
+    def _dra_manager(self):
+        return None
 
     def start_agent(self):
         self.agent = Node(
@@ -182,6 +187,7 @@ class Rig:
             patch_status=self._patch,
             read_status=lambda: self.status,
             wake=lambda: None,
+            cluster=self.cluster,
         )
 
     def _patch(self, patch):

@@ -88,7 +88,8 @@ def test_json_keeps_its_keys():
     ] == [
         "formatVersion controllerRuns missingCrds pools nodes",
         "name phase progress workload fabricMode publisher nodes gpus gpusHeld gpusFaulty gpusCordoned errors warnings",
-        "name pools state reason message stale devices partitions offered workloads warnings cordons retired",
+        "name pools state reason message stale devices partitions offered workloads warnings cordons retired "
+        "containerGpus",
         "address id kind driver iommuGroup numaNode selected holder state reason message since uuid serial",
         "id addresses active holders",
         "formatVersion state reason message node steps warnings devices",

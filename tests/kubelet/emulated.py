@@ -9,6 +9,7 @@ import shlex
 from gpu_fabric.lab import programs
 from gpu_fabric.lab.control_plane import SERVICE_ADDRESS, running_control_plane
 from tests import vmlab
+from tests.kubelet import containerd
 from tests.kubelet.node import NODE, Node, require
 
 _POD_NETWORK = {
@@ -43,7 +44,7 @@ def emulated_node(topology, shares=()):
     with running_control_plane(node_lifecycle=True) as plane:
         folder = plane.folder.parent / "node"
         folder.mkdir()
-        shares = [plane.folder, folder, kubelet.parents[1], *shares]
+        shares = [plane.folder, folder, kubelet.parents[1], containerd.folder(), *shares]
         with vmlab.boot(topology, kernel="6.12", memory=3072, ports=[plane.port], shares=shares) as guest:
             guest.run("bash tests/vmlab/containers.sh", check=True)
             guest.run(f"hostname {NODE} && ip address add {SERVICE_ADDRESS}/32 dev lo", check=True)

@@ -30,8 +30,10 @@ mkdir "$folder/dev/shm"
 mount --move "$folder/dev" /dev
 
 for private in /run /var/lib /var/log /dev/shm; do mount -t tmpfs tmpfs "$private"; done
-mkdir -p "$host_root/var/lib/kubelet" /var/lib/kubelet
-mount --bind "$host_root/var/lib/kubelet" /var/lib/kubelet
+for shared in /var/lib/kubelet /run/cdi; do
+  mkdir -p "$host_root$shared" "$shared"
+  mount --bind "$host_root$shared" "$shared"
+done
 
 # The kubelet insists on these values. It is shown copies, and the real ones are read-only.
 mount --bind /proc/sys /proc/sys

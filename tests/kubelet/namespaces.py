@@ -17,7 +17,7 @@ import pytest
 from gpu_fabric.lab import programs
 from gpu_fabric.lab.control_plane import running_control_plane
 from gpu_fabric.lab.processes import wait_for
-from tests.kubelet import cgroups
+from tests.kubelet import cgroups, containerd
 from tests.kubelet.node import NODE, Node, require
 
 _HERE = Path(__file__).parent
@@ -55,6 +55,7 @@ def running_node(make_host=None, **kubelet_settings):
     require("unshare", "nsenter")
     for name in ("etcd", "kubelet"):  # while there is still a network to install them from
         programs.program(name)
+    containerd.folder()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gfk-", dir="/tmp")))
         host_root = folder / "host"

@@ -15,7 +15,7 @@ import tomli_w
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab import programs
 from gpu_fabric.lab.processes import wait_for
-from tests.kubelet import workload
+from tests.kubelet import containerd, workload
 from tests.kubelet.workload import IMAGE
 
 NODE = "node1"
@@ -41,6 +41,7 @@ class Report:
     started: float
     ended: float | None
     watched: list
+    files: dict
 
 
 class Node(abc.ABC):
@@ -64,7 +65,8 @@ class Node(abc.ABC):
 
     def start(self):
         try:
-            self._spawn("containerd", "containerd", "--config", self.folder / "containerd.toml")
+            path = f"PATH={containerd.folder()}:/usr/sbin:/usr/bin:/sbin:/bin:/busybox"  # it looks there for its shim
+            self._spawn("containerd", "env", path, "containerd", "--config", self.folder / "containerd.toml")
             wait_for(lambda: self._succeeds("test", "-S", _CONTAINERD_SOCKET), "containerd", _START_SECONDS)
             self.import_image(workload.archive(self.folder))
             self.start_kubelet()
@@ -90,8 +92,11 @@ class Node(abc.ABC):
         self.run("sh", "-c", f"kill -9 {pid}")
         wait_for(lambda: not self._succeeds("test", "-e", f"/proc/{pid}"), "the kubelet to stop")
 
-    def create_pod(self, name, limits=None, *, namespace="default", seconds=None, watch=None, **spec):
-        """A pod of IMAGE that ends after `seconds`, or never. It reads the file `watch` as it starts and ends."""
+    def create_pod(self, name, limits=None, *, namespace="default", seconds=None, watch=None, template=None, **spec):
+        """A pod of IMAGE that ends after `seconds`, or never. It reads the file `watch` as it starts and ends.
+
+        With a `template`, it has a claim from that under the name "gpus".
+        """
         container = {
             "name": "main",
             "image": IMAGE,
@@ -106,6 +111,9 @@ class Node(abc.ABC):
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
         }
+        if template:
+            container["resources"]["claims"] = [{"name": "gpus"}]
+            defaults["resourceClaims"] = [{"name": "gpus", "resourceClaimTemplateName": template}]
         if watch:
             container["env"] = [{"name": "WATCH", "value": f"/watch/{watch.name}"}]
             container["volumeMounts"] = [{"name": "watch", "mountPath": "/watch", "readOnly": True}]
@@ -130,7 +138,8 @@ class Node(abc.ABC):
             return None
         env = dict(value.split("=", 1) for key, value in lines if key == "env")
         nodes, watched = ([value for key, value in lines if key == kind] for kind in ("node", "watched"))
-        return Report(env, set(nodes), times["started"], times.get("ended"), watched)
+        files = dict(value.split(" ", 1) for key, value in lines if key == "file")
+        return Report(env, set(nodes), times["started"], times.get("ended"), watched, files)
 
     def delete_pods(self, *names, namespace="default"):
         """Delete these pods, or all of the namespace's, and wait until they have gone."""
@@ -162,15 +171,16 @@ class Node(abc.ABC):
         )
         cri = {
             "sandbox_image": IMAGE,
+            "enable_cdi": True,
             "restrict_oom_score_adj": True,
             "cni": {"bin_dir": _CNI_PLUGINS, "conf_dir": str(networks)},
         }
-        containerd = {
+        settings = {
             "version": 2,
             "disabled_plugins": ["io.containerd.internal.v1.opt"],
             "plugins": {"io.containerd.grpc.v1.cri": cri},
         }
-        (self.folder / "containerd.toml").write_text(tomli_w.dumps(containerd))
+        (self.folder / "containerd.toml").write_text(tomli_w.dumps(settings))
         kubelet = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",

@@ -22,12 +22,18 @@ static void stamp(const char *event) {
 static void interrupt(int signal) { (void)signal; }
 
 int main(int argc, char **argv) {
-    glob_t nodes = {0};
+    glob_t nodes = {0}, files = {0};
     signal(SIGTERM, interrupt);
     for (char **variable = environ; *variable; variable++) printf("env %s\n", *variable);
     glob("/dev/vfio/*", 0, NULL, &nodes);
     glob("/dev/vfio/devices/*", GLOB_APPEND, NULL, &nodes);
     for (size_t i = 0; i < nodes.gl_pathc; i++) printf("node %s\n", nodes.gl_pathv[i]);
+    glob("/var/run/kubernetes.io/dra-device-attributes/*/*/*/*.json", 0, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        char line[4096];
+        FILE *file = fopen(files.gl_pathv[i], "r");
+        if (file && fgets(line, sizeof line, file)) printf("file %s %s", files.gl_pathv[i], line);
+    }
     stamp("started");
     if (argc > 1) usleep(atoi(argv[1]) * 1000);
     else pause();

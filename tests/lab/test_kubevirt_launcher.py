@@ -104,6 +104,7 @@ def test_identity_and_confinement():
     spec = pod["spec"]
     assert pod["metadata"]["generateName"] == "virt-launcher-vm-"
     assert pod["metadata"]["labels"] == {
+        "gpu-fabric.io/gpus": "1",
         "gpu-fabric.io/vm": "vm",
         "kubevirt.io": "virt-launcher",
         "kubevirt.io/created-by": "1234",

@@ -24,7 +24,8 @@ def check(spec):
         assert re.fullmatch(_NAME, device["name"])
         assert not device["name"][0].isdigit() or version >= _VERSIONS.index("0.5.0")
         edits = device["containerEdits"]
-        assert set(edits) <= {"env", "deviceNodes"}
+        assert set(edits) <= {"env", "deviceNodes", "mounts"}
+        assert all(mount["hostPath"] and mount["containerPath"] for mount in edits.get("mounts", ()))
         assert any(edits.values())
         assert all(re.fullmatch(r"[^=]+=.*", variable) for variable in edits.get("env", ()))
         assert all(set(node) == {"path"} and node["path"].startswith("/") for node in edits.get("deviceNodes", ()))

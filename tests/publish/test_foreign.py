@@ -135,7 +135,8 @@ def test_a_pools_own_publisher_is_no_rival(rig):
     }
 
     def content():
-        return {name for name, each in pools.items() if desk.publishing.rivals(resolve(each).primary).done}
+        gpus = [gpu.address for gpu in desk.host.layout.gpus]
+        return {name for name, each in pools.items() if desk.publishing.rivals(resolve(each).primary, gpus).done}
 
     with listening(desk.host, f"{PLUGINS}/nvidia-gpu.sock"):
         assert content() == {"plugin", "none-nvidia"}

@@ -55,7 +55,7 @@ class ChooseShare(Step):
         return StepResult(_chosen(possible[count]), moved=True)
 
     def _possible(self, plan: NodePlan, node: NodeFacts, groups: list[choice.Gpus]) -> dict[int, choice.Gpus]:
-        held = {*self._publishing.held(), *self._publishing.holders()}
+        held = {*self._publishing.held(), *self._publishing.holders(), *self._share.opened(node.taken)}
 
         def cost(address: str) -> int:
             on_nvidia = node.inventory.functions[address].driver == "nvidia"

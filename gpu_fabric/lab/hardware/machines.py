@@ -123,6 +123,7 @@ _ALL = (
         cpu="grace",
         model="NVIDIA GH200 480GB",
     ),
+    _server("pcie-l40s", "NVIDIA L40S", *_gpus("17 3d 97 bd", "10de:26b9", range(20, 24))),
     _server("workstation", "NVIDIA GeForce RTX 2080 Ti", *_turing("3d", 48), *_turing("3f", 49)),
     Machine(
         "desktop",

@@ -60,6 +60,10 @@ class Share:
         grants = self._services.claims.grants()
         return sorted({holder_of(grant) for grant in grants if not set(grant.addresses).isdisjoint(gpus)})
 
+    def opened(self, gpus: Collection[str]) -> set[str]:
+        """Those that a process works on, through either driver."""
+        return {holder.address for holder in self._services.users.of(gpus)}
+
     def may_go_to_vms(self, gpus: Collection[str]) -> bool:
         """Whether our publisher has yet to take one of these off its offer."""
         return not set(gpus).isdisjoint(self._services.claims.grantable())
