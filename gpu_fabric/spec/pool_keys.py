@@ -19,6 +19,7 @@ from gpu_fabric.spec.base.model import CelRule, Model
 from gpu_fabric.spec.base.values import (
     LABEL_KEY_PATTERN,
     GpuCount,
+    GpuShare,
     LabelKey,
     LabelValue,
     PciAddresses,
@@ -108,7 +109,7 @@ class PoolSettings(Model):
     """What uses the GPUs. With `container` they stay on NVIDIA's driver."""
     devices: Annotated[DeviceSelection, OnChange.BY_KEY, OUTPUT] = Field(default_factory=DeviceSelection)
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
-    container_gpus: Annotated[WholeNumber | None, OnChange.RESPLIT, RESOLVED, PLAIN] = Field(default=None, ge=0, le=63)
+    container_gpus: Annotated[GpuShare | None, OnChange.RESPLIT, RESOLVED, PLAIN] = None
     """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
     max_unavailable: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=1, ge=1, le=100_000)
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""

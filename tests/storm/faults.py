@@ -451,11 +451,23 @@ _POOL_CHANGES = (
     ("plain", "workload", ("kubevirt", "kata", "container")),
     ("plain", "maxUnavailable", (1, 2)),
 )
+_HANDOVERS = (
+    ("hgx", "devicePlugin", ({}, {"enabled": False})),
+    ("plain", "devicePlugin", ({}, {"enabled": False})),
+    ("hgx", "paused", (True, False, False)),
+)
+_RESPLITS = (("hgx", "containerGpus", (0, 1, 2, 4, 4)), ("plain", "containerGpus", (0, 1, 1))) * 2
+_CHANGES_BY_SETUP = {
+    "plugin": _POOL_CHANGES,
+    "dra": _HANDOVERS,
+    "split": (*_RESPLITS, *_POOL_CHANGES[:3]),
+    "split-dra": (*_RESPLITS, *_HANDOVERS),
+}
 
 
 @_fault(2, "cluster")
 def pool_is_changed(world):
-    name, key, values = world.scheduler.random.choice(_POOL_CHANGES)
+    name, key, values = world.scheduler.random.choice(_CHANGES_BY_SETUP[world.setup])
     pool, value = world.declared(name), world.scheduler.random.choice(values)
     if pool.get(key, values[0] if key != "paused" else False) != value:
         pool[key] = value

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.hardware.nvidia import fabric_manager
 from gpu_fabric.spec import names
+from gpu_fabric.spec.resources import NVIDIA_GPU
+from tests.storm.cluster import claims
 from tests.storm.faults import FAULTS, GPU_FAULTS
 from tests.storm.node.kubelet import POOL_LABEL
 from tests.storm.tenants import StartError
@@ -59,7 +61,7 @@ class Storm:
         """Throw `count` faults, and return once each has been mended."""
         chance = self._scheduler.random
         self.witness.only_gpus_fail = set(choice) <= set(GPU_FAULTS)
-        for tenants in self.world.tenants.values():
+        for tenants in (*self.world.tenants.values(), *self.world.containers.values()):
             tenants.arriving = True
         while self.thrown.total() < count:
             for _ in range(chance.randint(*_BURST)):
@@ -77,8 +79,9 @@ class Storm:
         world.note("CALM")
         world.declared("hgx")["paused"] = False
         world.stack.again()
+        for tenants in (*world.tenants.values(), *world.containers.values()):
+            tenants.arriving = False
         for machine in world.machines:
-            world.tenants[machine].arriving = False
             for plugin in machine.kubelet.containers("device-plugin"):
                 plugin.terminate()  # NVIDIA's finds a mended GPU only as it starts
             # A restore of etcd may have brought back what was mended.
@@ -93,11 +96,13 @@ class Storm:
         self._await("convergence", self._shortfall, _CONVERGENCE_SECONDS)
         for machine in world.machines:
             try:
-                vm = world.tenants[machine].start(len(machine.gpus))
+                sides = filter(None, (world.tenants[machine], world.containers.get(machine)))
+                started = [side.start(max(side.limits())) for side in sides if side.limits()]
             except StartError as error:
                 raise BrokenPromiseError("convergence", f"no VM can have all of {machine.name}: {error}") from None
             self.witness.look(machine)
-            machine.end_vm(vm)
+            for vm in started:
+                machine.end_vm(vm)
 
     def destroy(self):
         self.world.note("DESTROY")
@@ -145,9 +150,19 @@ class Storm:
                 name: len(truth.healthy.get(name, ())) for limits in tenants.limits().values() for name in [*limits][:1]
             }
             warnings = (server.find(kinds.GPU_NODE, machine.name) or {}).get("status", {}).get("warnings", [])
-            if set(offer.values()) != {len(machine.gpus)} or not all(map(tenants.fits, tenants.limits())):
+            share = self.world.declared(machine.pool).get("containerGpus", 0)
+            # A share of one GPU leaves no pair to its mate, and so on.
+            counts = {(len(machine.gpus) - share) // size * size for size in tenants.limits()}
+            if set(offer.values()) != counts or not all(map(tenants.fits, tenants.limits())):
                 yield f"{machine.name} offers {offer}, and warns {warnings}"
-            for partition in truth.routed:
+            if self.world.is_split and len(truth.healthy.get(NVIDIA_GPU, ())) != share:
+                yield f"{machine.name} offers containers {truth.healthy.get(NVIDIA_GPU)}, and warns {warnings}"
+            if share and not self.world.containers[machine].fits(1):
+                yield f"no container fits on {machine.name}"
+            routed = [each for each in truth.routed if set(machine.partitions[each]) != truth.for_containers]
+            if share and machine.partitions and routed == truth.routed:
+                yield f"the containers' partition of {machine.name} is not routed"
+            for partition in routed:
                 if not any(each.startswith(f"PartitionUnclaimed: partition {partition} ") for each in warnings):
                     yield f"{machine.name} still routes partition {partition}, and does not say so"
 
@@ -165,14 +180,15 @@ class Storm:
             metadata, counts = truth.node["metadata"], truth.node["status"]["allocatable"]
             left = [key for key in metadata["labels"] if names.GROUP in key]
             left += [key for key, count in counts.items() if count != "0" and "/" in key]
+            left += claims.listed(self.world.server, machine.name)
             if left := [*left, *truth.node["spec"].get("taints", ())]:
                 yield f"the Node {machine.name} still has {left}"
 
 
 @contextlib.contextmanager
-def started_storm(seed, shown_steps=_SHOWN_STEPS):
+def started_storm(seed, shown_steps=_SHOWN_STEPS, setup="plugin"):
     """A converged world under the witness's eyes. A failure gets a note of the last steps."""
-    with running_world(seed) as world:
+    with running_world(seed, setup) as world:
         try:
             storm = Storm(world)
             storm.start()
@@ -187,9 +203,9 @@ def started_storm(seed, shown_steps=_SHOWN_STEPS):
             raise
 
 
-def run_storm(seed, only=(), shown_steps=_SHOWN_STEPS):
+def run_storm(seed, only=(), shown_steps=_SHOWN_STEPS, setup="plugin"):
     """Every fifth storm keeps to faults of GPUs and updates of the image."""
-    with started_storm(seed, shown_steps) as storm:
+    with started_storm(seed, shown_steps, setup) as storm:
         storm.rage(FAULTS_PER_STORM, only or (GPU_FAULTS if seed % 5 == 4 else FAULTS))
         storm.calm()
         storm.destroy()
@@ -197,4 +213,5 @@ def run_storm(seed, only=(), shown_steps=_SHOWN_STEPS):
         vms = sum(
             (tenants.counts for tenants in world.tenants.values()), collections.Counter(unknowable=witness.unknowable)
         )
+        vms["containers"] = sum(each.counts["started"] for each in world.containers.values())
         return Result(storm.thrown, vms, witness.timed, collections.Counter(witness.longest), world.scheduler.now)

@@ -2,8 +2,13 @@
 
 from gpu_fabric.api import cordons
 from gpu_fabric.kube import kinds
-from gpu_fabric.publish.kubelet.device_ids import address_of
-from gpu_fabric.spec import names
+from gpu_fabric.publish.kubelet.device_ids import address_of, device_id
+from gpu_fabric.spec import names, own_dra
+from gpu_fabric.spec.resources import PARTITION_SIZES
+from tests.storm.cluster import claims
+from tests.storm.cluster.admission import User, may
+
+BY_CLAIM = "claim"  # stands for a resource's name where our DRA driver publishes
 
 
 class Truth:
@@ -20,9 +25,29 @@ class Truth:
         self.node = machine.world.server.find(kinds.NODE, machine.name)
         self.held = {address: vm for vm in machine.vms for address in vm.addresses}
         # What the kubelet has as healthy, held or free, by resource.
-        self.healthy = machine.kubelet.devices.healthy() if machine.powered else {}
+        self.healthy = machine.kubelet.devices.healthy() | self._in_slice() if machine.powered else {}
         ours = {resource: set(map(address_of, ids)) for resource, ids in self.healthy.items()}
         self.offer = {resource: gpus for resource, gpus in ours.items() if not gpus.isdisjoint(machine.gpus)}
+
+    def _in_slice(self):
+        """A slice gives nothing while its agent cannot read claims, which is also when that cannot change it."""
+        machine, server = self.machine, self.machine.world.server
+        listed = claims.listed(server, machine.name)
+        reaches = (
+            listed and server.up and machine.connected and may(server, User(names.AGENT), "get", kinds.RESOURCE_CLAIM)
+        )
+        if not (reaches and machine.dra.health(own_dra.DRIVER)):
+            return {}
+        if not machine.partitions:
+            return {BY_CLAIM: list(map(device_id, listed))}
+        sized = {n: [device_id(a) for a in listed if own_dra.partition(n) in listed[a]] for n in PARTITION_SIZES}
+        return {f"{BY_CLAIM}-x{n}": ids for n, ids in sized.items() if ids}
+
+    @property
+    def for_containers(self):
+        """The GPUs that our pod of NVIDIA's plugin has found."""
+        pods = self.machine.kubelet.containers("device-plugin") if self.machine.powered else ()
+        return {gpu for pod in pods for gpu in pod.gpus}
 
     @property
     def agent_runs(self):
@@ -40,7 +65,12 @@ class Truth:
     def publishers(self):
         """Those that we have started: our plugin under each base name, and the pods of NVIDIA's."""
         pods = self.machine.kubelet.containers("device-plugin") if self.machine.powered else ()
-        return sorted({*(_base_and_size(resource)[0] for resource in self.offer), *(pod.process.name for pod in pods)})
+        ours = {_base_and_size(resource)[0] for resource in self.offer}
+        if self.machine.world.is_split and len(pods) == 1:
+            # Then it is judged by GPU. One that it has found is its own until it stops, on whichever driver.
+            taken = set().union(*self.offer.values())
+            return sorted(ours | ({pods[0].process.name} if taken & self.for_containers else set()))
+        return sorted({*ours, *(pod.process.name for pod in pods)})
 
     def offers(self, gpu):
         """Whether the kubelet could give out this GPU, or another one for a partition that holds it."""

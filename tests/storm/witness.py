@@ -79,7 +79,7 @@ class Witness:
             if truth.drivers[address] != driver:
                 raise BrokenPromiseError("no VM disturbed", f"{address} has left {driver} under {vm.name}")
         if machine.partitions and not vm.cut and (cut or vm.partition not in truth.routed):
-            exposures = [machine.exposed[gpu] for gpu in vm.addresses if gpu in machine.exposed]
+            exposures = [machine.exposed[gpu] for gpu in machine.partitions[vm.partition] if gpu in machine.exposed]
             if not (excuses := [why for at, why in exposures if at >= vm.asked_at]):
                 raise BrokenPromiseError("no VM disturbed", f"{vm.name} has no NVLink, and no fault explains it")
             vm.cut = True
@@ -144,27 +144,32 @@ class Witness:
         """What only an agent that runs, and reaches the API server, can do."""
         machine = truth.machine
         devices = {each["address"]: each for each in report.get("devices", ())}
+        share = set(report.get("containers", {}).get("gpus", ()))
         for gpu, kind in self._bad_gpus(truth).items():
-            shows = kind in _ALWAYS_READ or (kind in _READ_WHILE_SERVING and truth.offer)
+            shows = kind in _ALWAYS_READ or (kind in _READ_WHILE_SERVING and truth.offer and gpu not in share)
             if shows and devices.get(gpu, {}).get("state") != "faulty":
                 self._allow("a bad GPU is named", _BAD_GPU, f"{gpu} of {machine.name} ({kind}) does not read faulty")
         for gpu in truth.cordoned if self._controller_can_act() else ():
             if truth.offers(gpu):
                 self._allow("a cordoned GPU is off offer", _CORDON, f"{machine.name} offers {gpu}")
         for gpu, vm in truth.held.items():
-            if gpu in machine.broken and truth.offer and devices.get(gpu, {}).get("holder") != vm.name:
+            if gpu in machine.broken.keys() - share and truth.offer and devices.get(gpu, {}).get("holder") != vm.name:
                 self._allow("a bad GPU is named", _BAD_GPU, f"{gpu} of {machine.name} lacks its holder {vm.name}")
         self._check_lost_links(truth, report)
         self._check_drivers(truth)
         if report.get("phase") == "Ready" and truth.offer and self._controller_can_act():
-            for gpu in sorted({*machine.gpus} - {*truth.held, *truth.cordoned}.union(*truth.offer.values())):
-                if self._scheduler.now - machine.troubled[gpu] > _LONGEST_HOLD_DOWN:
+            for gpu in sorted(
+                {*machine.gpus} - {*truth.held, *truth.cordoned}.union(truth.for_containers, *truth.offer.values())
+            ):
+                troubled = max(machine.troubled[each] for each in (share if gpu in share else [gpu]))
+                if self._scheduler.now - troubled > _LONGEST_HOLD_DOWN:
                     self._allow("a sound GPU is on offer", _BAD_GPU, f"{machine.name} is Ready without {gpu}")
 
     def _check_lost_links(self, truth, report):
         """A VM whose GPUs have all left the bus has no links, and is named as their holder."""
         for vm in [vm for vm in truth.machine.vms if vm in self._unreported and vm.drivers]:
-            if any(re.match(rf"NvLinkLost: .*{vm.name}\b", warning) for warning in report.get("warnings", ())):
+            named = "the containers' share" if "-job-" in vm.name else vm.name
+            if any(re.match(rf"NvLinkLost: .*{named}\b", warning) for warning in report.get("warnings", ())):
                 self._unreported.remove(vm)
             elif vm.partition not in truth.routed and vm.partition in truth.machine.listed_as_active():
                 # It restarted before anyone had asked, and took our word for what was active. Nothing shows the cut.

@@ -15,19 +15,29 @@ from tests.storm.node import shell
 from tests.storm.node.kubelet import POOL_LABEL
 from tests.storm.node.machine import Machine
 from tests.storm.runtime import disk, virtual_runtime
-from tests.storm.tenants import Tenants
+from tests.storm.tenants import Containers, Tenants
 
 DRIVER_IMAGE = {"version": "595.91.07", "os": "ubuntu24.04"}
 
 # The seed chooses the board, and where its driver comes from.
 _BOARDS = (("hgx-h100", "host"), ("hgx-h100", "container"), ("hgx-b200", "host"), ("hgx-b200", "container"))
 
+_OWN_DRA = {"devicePlugin": {"enabled": False}, "dra": {"enabled": True, "driver": "gpu-fabric"}}
+# The further keys of the board's pool, and of the plain nodes'.
+SETUPS = {
+    "plugin": ({}, {}),
+    "dra": (_OWN_DRA, _OWN_DRA),
+    "split": ({"containerGpus": 4}, {"containerGpus": 1}),
+    "split-dra": (_OWN_DRA | {"containerGpus": 4}, _OWN_DRA | {"containerGpus": 1}),
+}
+
 
 class World(logging.Handler):
     """`steps` says what has happened, our own log included, and `errors` has what our code logged as its own bug."""
 
-    def __init__(self, scheduler, folder, seed):
+    def __init__(self, scheduler, folder, seed, setup):
         super().__init__()
+        self.setup, self.is_split = setup, setup.startswith("split")
         self.scheduler, self.folder, self.programs = scheduler, folder, folder / "bin"
         self.steps, self.errors = collections.deque(), []
         self.on_change = lambda machine: None
@@ -40,6 +50,7 @@ class World(logging.Handler):
         self.board = Machine(self, "board", "hgx", self.model, nvidia_driver=self.driver_source == "host")
         self.machines = [self.board, *(Machine(self, f"plain-{n}", "plain", "workstation") for n in (1, 2))]
         self.tenants = {machine: Tenants(machine) for machine in self.machines}
+        self.containers = {machine: Containers(machine) for machine in self.machines if self.is_split}
         self.server.listeners.append(self._notice)
 
     def note(self, text):
@@ -64,7 +75,8 @@ class World(logging.Handler):
         driver = DRIVER_IMAGE if self.driver_source == "container" else {"source": "host"}
         shared = {"fabricManager": {"mode": "shared-nvswitch", "driver": dict(driver)}}
         pools = [{"name": name, "nodeSelector": {POOL_LABEL: name}} for name in ("hgx", "plain")]
-        return {"image": "gpu-fabric:0", "pools": [pools[0] | shared, pools[1]]}
+        board, plain = SETUPS[self.setup]
+        return {"image": "gpu-fabric:0", "pools": [pools[0] | shared | board, pools[1] | plain]}
 
     def _notice(self, kind, before, after):
         name = (after or before)["metadata"]["name"]
@@ -82,7 +94,7 @@ def _summary(pool):
 
 
 @contextlib.contextmanager
-def running_world(seed):
+def running_world(seed, setup="plugin"):
     # In memory where possible, since a host is thousands of files.
     in_memory = os.access("/dev/shm", os.W_OK) and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC
     log = logging.getLogger("gpu_fabric")
@@ -90,7 +102,7 @@ def running_world(seed):
         tempfile.TemporaryDirectory(prefix="gfs-", dir="/dev/shm" if in_memory else "/tmp") as folder,
         virtual_runtime(seed) as scheduler,
     ):
-        world, level, propagated = World(scheduler, Path(folder), seed), log.level, log.propagate
+        world, level, propagated = World(scheduler, Path(folder), seed, setup), log.level, log.propagate
         log.addHandler(world)
         log.setLevel(logging.INFO)
         log.propagate = False

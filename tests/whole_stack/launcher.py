@@ -13,6 +13,9 @@ _SCRIPT = f"""
 for variable in $(env | grep ^PCI_RESOURCE_); do
     for address in $(tr , ' ' <<<"${{variable#*=}}"); do devices+=(-device "vfio-pci,host=$address"); done
 done
+for file in /var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/gpus/*/*-metadata.json; do
+    [ -e "$file" ] && devices+=(-device "vfio-pci,host=$(grep -oP 'pciBusID": {{"string": "\\K[^"]+' "$file")")
+done
 echo "waiting for its devices"
 until [ -e /tmp/go ]; do sleep 1; done
 exec qemu-system-x86_64 -machine q35 -accel tcg,tb-size=16 -m 64 -nodefaults -display none \
@@ -32,13 +35,14 @@ print(text.decode())
 
 
 class Launcher:
-    def __init__(self, node, name, limits):
+    def __init__(self, node, name, limits=None, template=None):
+        """It asks for `limits` of a device plugin, or for a claim from that `template`."""
         self._node, self.name = node, name
         container = {
             "name": "main",
             "image": IMAGE,
             "command": ["/usr/bin/bash", "-c", _SCRIPT],
-            "resources": {"limits": limits},
+            "resources": {"claims": [{"name": "gpus"}]} if template else {"limits": limits},
             "securityContext": {
                 "allowPrivilegeEscalation": False,
                 "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
@@ -52,6 +56,7 @@ class Launcher:
             name,
             containers=[container],
             hostNetwork=False,
+            resourceClaims=[{"name": "gpus", "resourceClaimTemplateName": template}] if template else [],
             securityContext={"runAsUser": _USER, "runAsGroup": _USER, "runAsNonRoot": True, "fsGroup": _USER},
             volumes=[{"name": "usr", "hostPath": {"path": "/usr"}}, {"name": "scratch", "emptyDir": {}}],
         )

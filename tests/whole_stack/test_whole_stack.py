@@ -10,11 +10,14 @@ import pytest
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab import pulumi_cli
 from gpu_fabric.lab.processes import wait_for
+from gpu_fabric.manifests.claims import claim_spec
 from gpu_fabric.spec import names
+from tests.dra.contract import CLASS, template
 from tests.e2e.stacks import CLUSTER_PROGRAM, Stack, node_status, pool
 from tests.image.builder import IMAGE
 from tests.kubelet.emulated import emulated_node
 from tests.kubelet.node import NODE
+from tests.spec.declarations import OWN_DRA
 from tests.whole_stack.launcher import Launcher
 
 pytestmark = [pytest.mark.vm, pytest.mark.lab, pytest.mark.timeout(1800)]
@@ -77,19 +80,33 @@ def node(builder, say):
 
 def test_a_guest_gets_its_gpus_and_keeps_them_through_an_upgrade_and_a_destroy(node, say):
     assert node.run("stat", "-fc", "%T", "/sys/fs/cgroup").stdout == "cgroup2fs\n"
+    say("First through our device plugin")
+    live_through(node, say, "plugin", pool("hgx"))
+    say("Now through our DRA driver, from the addresses in its metadata files")
+    live_through(node, say, "claims", pool("hgx", **OWN_DRA))
+
+
+def ask_for_devices(node, declared):
+    if "dra" not in declared:
+        assert node.status()["allocatable"][RESOURCE] == "3"
+        return Launcher(node, "guest", {RESOURCE: "2", f"{RESOURCE}-nvswitch": "1"})
+    node.api.create(template("guest", claim_spec(CLASS, 2, partitioned=False, nvswitches=1)))
+    return Launcher(node, "guest", template="guest")
+
+
+def live_through(node, say, project, declared):
     at_boot = drivers(node)
     assert {at_boot[gpu] for gpu in GPUS} == {("nvidia", "(null)")}
-    stack = Stack(SimpleNamespace(plane=node.plane, folder=node.plane.folder.parent), "whole", CLUSTER_PROGRAM)
+    stack = Stack(SimpleNamespace(plane=node.plane, folder=node.plane.folder.parent), project, CLUSTER_PROGRAM)
 
     say("pulumi up")
-    stack.declare([pool("hgx")], image=IMAGE, timeoutSeconds=PATIENCE_SECONDS).up()
+    stack.declare([declared], image=IMAGE, timeoutSeconds=PATIENCE_SECONDS).up()
     assert drivers(node) == dict.fromkeys([*GPUS, SWITCH], ("vfio-pci", "vfio-pci"))
     assert our_images(node) == [("agent", IMAGE, 0), ("controller", IMAGE, 0)]
-    assert node.status()["allocatable"][RESOURCE] == "3"
     bound = bindings(node)
 
     say("All four are on vfio. A pod asks for two GPUs and the switch, and starts QEMU")
-    vm = Launcher(node, "guest", {RESOURCE: "2", f"{RESOURCE}-nvswitch": "1"})
+    vm = ask_for_devices(node, declared)
     listing = vm.boot()
     say("The guest's firmware lists:", *listing)
     ours = ["10de:22a3", "10de:2330", "10de:2330"]
@@ -102,7 +119,7 @@ def test_a_guest_gets_its_gpus_and_keeps_them_through_an_upgrade_and_a_destroy(n
         assert bindings(node) == bound
 
     say("pulumi up with a new image, under that guest")
-    stack.declare([pool("hgx")], image=NEXT_IMAGE, timeoutSeconds=PATIENCE_SECONDS).up()
+    stack.declare([declared], image=NEXT_IMAGE, timeoutSeconds=PATIENCE_SECONDS).up()
     assert our_images(node) == [("agent", NEXT_IMAGE, 0), ("controller", NEXT_IMAGE, 0)]
     assert node_status(node, NODE)["phase"] == "Ready"
     assert_undisturbed()
@@ -125,4 +142,5 @@ def test_a_guest_gets_its_gpus_and_keeps_them_through_an_upgrade_and_a_destroy(n
         destroy.result()
 
     assert drivers(node) == at_boot
+    assert node.api.items(kinds.RESOURCE_SLICE) == []
     say("The guest has stopped, the destroy has passed, and every function is back on its first driver\n")

@@ -21,7 +21,7 @@ class Gate:
 
     @property
     def is_open(self) -> bool:
-        return self._file.exists()
+        return self._file.is_file()
 
     @property
     def is_closing(self) -> bool:
@@ -35,6 +35,8 @@ class Gate:
             return frozenset()
 
     def open(self, gpus: frozenset[str]) -> None:
+        if self._file.is_dir():  # a runtime makes one where it restarts a container whose mount has gone
+            self._file.rmdir()
         _FORMAT.save(self._file, gpus)
 
     def start_closing(self) -> None:

@@ -70,6 +70,7 @@ POOL_NAME_LENGTH = 40
 
 WholeNumber = Annotated[int, BeforeValidator(_not_a_bool)]
 GpuCount = Annotated[int, Field(ge=1, le=64), BeforeValidator(_not_a_bool)]
+GpuShare = Annotated[int, Field(ge=0, le=63), BeforeValidator(_not_a_bool)]
 PoolName = Annotated[
     str, Text(_DNS_LABEL, POOL_NAME_LENGTH, "is not a valid name; use lower-case letters, digits and inner hyphens")
 ]

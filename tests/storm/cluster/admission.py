@@ -57,6 +57,10 @@ def _guards(server, pod):
 
 
 def _confine(node, kind, before, after):
+    if kind == kinds.RESOURCE_SLICE:
+        if (after or before)["spec"]["nodeName"] != node:
+            raise ApiError(403, "a gpu-fabric agent may change only the slices of the node that its pod runs on")
+        return
     target = after["involvedObject"] if kind == kinds.EVENT else after["metadata"]
     if target["name"] != node or target.get("kind", "GpuNode") != "GpuNode":
         raise ApiError(403, "a gpu-fabric agent may write only about its own node")

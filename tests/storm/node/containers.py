@@ -153,6 +153,7 @@ class ForeignPlugin(_Container):
     """NVIDIA's device plugin, which offers the GPUs that are on NVIDIA's driver as it starts."""
 
     socket, resource = "nvidia-gpu.sock", NVIDIA_GPU
+    gpus = frozenset()
 
     def _devices(self):
         host = self._machine.host
@@ -160,6 +161,7 @@ class ForeignPlugin(_Container):
 
     def _main(self):
         host, devices = self._machine.host, self._devices()
+        self.gpus = frozenset(devices.values())
         server = PluginServer(host.root, self.socket, self.resource, _AnyDevices(devices), host.clock)
         server.offer(dict.fromkeys(devices, True))
         server.maintain()

@@ -35,7 +35,7 @@ class _Devices(DeviceManager):
 class _Pod:
     def __init__(self, obj):
         self.obj, self.component = obj, obj["metadata"]["labels"][names.COMPONENT_LABEL]
-        self.container, self.stopping = None, False
+        self.container, self.stopping, self.mounted = None, False, False
         self.back_off, self.start_at, self.probe_at = 0, 0.0, 0.0
         self.started, self.ready, self.failures = False, False, 0
 
@@ -49,7 +49,7 @@ class Kubelet:
         self._wake = self._scheduler.threading.Event()
         self._pods, self._status_at = {}, 0.0
         self.running, self.healthy, self._registered = False, True, False
-        self.devices = _Devices(machine.host.root, machine.changed, self._scheduler.clock)
+        self.devices = _Devices(machine.host.root, machine.changed, self._scheduler.clock, machine.dra)
         self.start()
         self._scheduler.spawn(self._run, self._process)
 
@@ -86,6 +86,7 @@ class Kubelet:
             self._wake.clear()
             if not self.running:
                 continue
+            self.devices.dra.sync()
             for pod in list(self._pods.values()):
                 if not pod.stopping:
                     self._tend(pod)
@@ -176,7 +177,7 @@ class Kubelet:
             back_off = 0 if now - pod.start_at > _HEALTHY_SECONDS else pod.back_off
             pod.container, pod.started, pod.ready = None, False, False
             pod.start_at, pod.back_off = now + back_off + 1, min(max(first, 2 * back_off), longest)
-        elif container is None and now >= pod.start_at:
+        elif container is None and now >= pod.start_at and self._mount(pod):
             pod.container, pod.probe_at = CONTAINERS[pod.component](self._machine, pod.obj), now + 1
         elif container and now >= pod.probe_at:
             spec, passes = pod.obj["spec"]["containers"][0], container.probe()
@@ -185,6 +186,13 @@ class Kubelet:
             pod.failures = 0 if passes else pod.failures + 1
             pod.ready = passes or (pod.ready and pod.failures < probe.get("failureThreshold", 3))
             pod.probe_at = now + probe.get("periodSeconds", 10)
+
+    def _mount(self, pod):
+        """The type of a host path is checked once for each pod."""
+        paths = (volume.get("hostPath", {}) for volume in pod.obj["spec"].get("volumes", ()))
+        files = [each["path"].removeprefix("/var/") for each in paths if each.get("type") == "File"]
+        pod.mounted = pod.mounted or all(map(self._machine.host.exists, files))
+        return pod.mounted
 
     def _status_of(self, pod):
         container = pod.obj["spec"]["containers"][0]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from gpu_fabric.fabric import files
 from gpu_fabric.host import LAB_FOLDER
+from gpu_fabric.kube import kinds
+from gpu_fabric.lab.dra_manager import ClaimError, DraManager
 from gpu_fabric.lab.hardware import Hold
 from gpu_fabric.lab.hardware.nvidia.state import locked
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from tests.storm.node.host import StormHost
-from tests.storm.node.kubelet import Kubelet
+from tests.storm.node.kubelet import TENANT, Kubelet
 from tests.storm.runtime.scheduler import Process
 
 _OUTLAST_A_REBOOT = ("refused", "no partition")
@@ -47,6 +49,8 @@ class Machine:
         self.first_drivers = host.drivers()
         self.state_dir = host.path("var/lib/gpu-fabric")
         self.vms = []
+        self.claims = {}  # the GPUs that the scheduler has given to each pod of our DRA driver's
+        self.dra = DraManager(host.root, scheduler.clock, self._wipe_slices)  # with a checkpoint that outlasts a boot
         self.checkpoint = {}  # the resources that its kubelet has known, each with a count of 0
         self.broken = {}  # the kind of each GPU's fault
         self.troubled = collections.defaultdict(lambda: -math.inf)  # until when each GPU had one
@@ -86,7 +90,35 @@ class Machine:
         if vm in self.vms:
             self.vms.remove(vm)
             vm.hold.release()
-            self.kubelet.devices.remove(vm.pod)
+            self.end_pod(vm.pod, self.kubelet.devices)
+
+    def end_pod(self, pod, devices):
+        """One with a claim keeps that until it has been unprepared."""
+        if pod["metadata"]["name"] in self.claims:
+            self.scheduler.spawn(lambda: self._unprepare(pod, devices))
+        else:
+            devices.remove(pod)
+
+    def _unprepare(self, pod, devices):
+        while self.powered and self.kubelet.devices is devices:
+            try:
+                devices.unprepare(pod)
+                break
+            except ClaimError:
+                self.scheduler.sleep(5)
+        devices.remove(pod)
+        self._delete_claim(pod["metadata"]["name"])
+
+    def _delete_claim(self, name):
+        self.claims.pop(name, None)
+        self.world.server.delete(kinds.RESOURCE_CLAIM, name, TENANT)
+
+    def _wipe_slices(self, _driver):
+        server = self.world.server
+        for each in server.all(kinds.RESOURCE_SLICE) if server.up and self.connected else ():
+            if each["spec"]["nodeName"] == self.name:
+                server.delete(kinds.RESOURCE_SLICE, each["metadata"]["name"])
+        return server.up and self.connected
 
     def remove_from_bus(self, gpu):
         """A VM that has the card lives on without it."""
@@ -109,6 +141,10 @@ class Machine:
 
     def power_off(self):
         self.kill_processes()
+        self.dra.stop()
+        self.dra.forget_pods()
+        for name in list(self.claims):
+            self._delete_claim(name)
         self.kubelet, self.rival, self.vms = None, None, []
         self.boots, self.unbound = self.boots + 1, []
         self.broken = {gpu: kind for gpu, kind in self.broken.items() if kind in _OUTLAST_A_REBOOT}
