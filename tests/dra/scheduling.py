@@ -2,11 +2,16 @@
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.hardware.machines import MACHINES
+from gpu_fabric.lab.kubevirt.launcher import launcher_pod
+from gpu_fabric.lab.processes import wait_for
+from gpu_fabric.manifests.guest.pool import pool_output
+from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.manifests.publishers.own_dra import own_dra_objects
 from gpu_fabric.pci import Kind
 from gpu_fabric.publish.claims.devices import Device
 from gpu_fabric.publish.dra.offer import Offer
 from gpu_fabric.spec import own_dra
+from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.spec.declarations import OWN_DRA, SHARED, pool
 
 POOL = pool(**OWN_DRA, **SHARED)
@@ -51,6 +56,32 @@ def put_slice(api, node, driver, devices):
 
 def gpu_devices(held=()):
     return _OFFER.slice_devices(held)
+
+
+def vm(declared, **keys):
+    return VirtualMachineSpec.parse({"pool": pool_output(declared), "image": "disk", "namespace": "default", **keys})
+
+
+def place(api, name, spec):
+    """The VM's launcher pod, without what it needs of virt-handler, once it has a node."""
+    objects = virtual_machine_objects(spec, name)
+    if "claim-template" in objects:
+        api.apply(objects["claim-template"])
+    template = objects["virtual-machine"]["spec"]["template"]
+    pod = launcher_pod(
+        {
+            "metadata": template["metadata"] | {"name": name, "namespace": "default", "uid": "1"},
+            "spec": template["spec"],
+        }
+    )
+    del pod["metadata"]["ownerReferences"], pod["spec"]["nodeSelector"], pod["spec"]["initContainers"]
+    for part in ("limits", "requests"):
+        counts = pod["spec"]["containers"][0]["resources"]
+        counts[part] = {
+            key: value for key, value in counts[part].items() if "kubevirt" not in key and "storage" not in key
+        }
+    name = api.create(pod)["metadata"]["name"]
+    return wait_for(lambda: "nodeName" in (found := api.get(kinds.POD, name, "default"))["spec"] and found, "a node")
 
 
 def results_of(api, pod):

@@ -7,23 +7,15 @@ import pytest
 
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.control_plane import running_control_plane
-from gpu_fabric.lab.kubevirt.launcher import launcher_pod
 from gpu_fabric.lab.processes import wait_for
-from gpu_fabric.manifests.guest.pool import pool_output
-from gpu_fabric.manifests.guest.vm import virtual_machine_objects
 from gpu_fabric.publish.claims import packing
 from gpu_fabric.spec import SpecError, own_dra
-from gpu_fabric.spec.guest.vm import VirtualMachineSpec
 from tests.dra import scheduling
-from tests.dra.scheduling import GPUS, POOL, ROOTS, TABLE
+from tests.dra.scheduling import GPUS, POOL, ROOTS, TABLE, place, vm
 from tests.spec.declarations import SHARED, pool
 
 PLUGIN_POOL = pool(**SHARED)
 NODES = ("a", "b", "c")
-
-
-def vm(declared, **keys):
-    return VirtualMachineSpec.parse({"pool": pool_output(declared), "image": "disk", "namespace": "default", **keys})
 
 
 @pytest.fixture(scope="module")
@@ -45,33 +37,13 @@ def api(plane):
     wait_for(lambda: not plane.api.items(kinds.RESOURCE_CLAIM, "default"), "the claims to go")
 
 
-def place(api, name, spec):
-    """The VM's launcher pod, without what it needs of virt-handler, once it has a node."""
-    objects = virtual_machine_objects(spec, name)
-    if "claim-template" in objects:
-        api.apply(objects["claim-template"])
-    template = objects["virtual-machine"]["spec"]["template"]
-    pod = launcher_pod(
-        {
-            "metadata": template["metadata"] | {"name": name, "namespace": "default", "uid": "1"},
-            "spec": template["spec"],
-        }
-    )
-    del pod["metadata"]["ownerReferences"], pod["spec"]["nodeSelector"], pod["spec"]["initContainers"]
-    for part in ("limits", "requests"):
-        counts = pod["spec"]["containers"][0]["resources"]
-        counts[part] = {
-            key: value for key, value in counts[part].items() if "kubevirt" not in key and "storage" not in key
-        }
-    name = api.create(pod)["metadata"]["name"]
-    return wait_for(lambda: "nodeName" in (found := api.get(kinds.POD, name, "default"))["spec"] and found, "a node")
-
-
 @pytest.mark.lab
 @pytest.mark.parametrize("declared", [POOL, PLUGIN_POOL], ids=["dra", "plugin"])
 @pytest.mark.parametrize(("pack", "boards"), [(None, 1), (False, 3)])
 def test_small_vms_share_a_board(api, declared, pack, boards):
-    pods = [place(api, f"vm{n}", vm(declared, gpus=gpus, pack=pack)) for n, gpus in enumerate((1, 1, 2))]
+    pods = [
+        place(api, f"vm{n}", vm(declared, gpus=gpus, cpus=100 * gpus, pack=pack)) for n, gpus in enumerate((1, 1, 2))
+    ]
     assert len({pod["spec"]["nodeName"] for pod in pods}) == boards
 
 

@@ -148,20 +148,22 @@ def test_an_agent_can_write_only_its_own_nodes_slices(lab, stack):
     api = Api(kubeconfig)
     (own,), (other,) = slices(lab, "desk-1"), slices(lab, "hgx-1")
 
+    head = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice"}
+
     def new(node, **changes):
         spec = own["spec"] | {"nodeName": node} | changes
-        return api.create(own | {"metadata": {"generateName": "new-"}, "spec": spec}, dry_run=True)
+        return api.create(head | {"metadata": {"generateName": "new-"}, "spec": spec}, dry_run=True)
 
     assert new("desk-1")
     attempts = (
         lambda: new("hgx-1"),
         lambda: new("desk-1", driver="gpu.nvidia.com"),
         lambda: new("desk-1", pool=other["spec"]["pool"]),
-        lambda: api.replace(other | {"spec": other["spec"] | {"devices": []}}),
+        lambda: api.replace(head | other | {"spec": other["spec"] | {"devices": []}}),
         lambda: api.delete(kinds.RESOURCE_SLICE, other["metadata"]["name"]),
     )
     for attempt in attempts:
-        with pytest.raises(ApiError, match="may change only the gpu-fabric.io slices"):
+        with pytest.raises(ApiError, match=r"may change only the gpu-fabric\.io slices"):
             attempt()
 
 

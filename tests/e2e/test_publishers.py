@@ -167,3 +167,23 @@ def test_a_foreign_publisher_is_named_and_we_stand_back(lab, cluster):
         )
         witness.awaits("ours", "dra")
         lab.api.delete(kinds.RESOURCE_SLICE, "stray")
+
+
+def test_a_pool_moves_between_our_dra_driver_and_each_other_publisher(lab, cluster):
+    board = lab.add_node("moving", "hgx-h100", {"example.com/pool": "moving"})
+    ours = DRA | {"dra": {"enabled": True, "driver": "gpu-fabric"}}
+    steps = [("ours", {}), ("own-dra", ours), ("dra", DRA), ("own-dra", ours), ("ours", {})]
+    vm = None
+    with Witness(lab, "moving") as witness, ThreadPoolExecutor() as background:
+        for number, (publisher, keys) in enumerate(steps):
+            update = background.submit(cluster.declare([pool("moving", **SHARED, **keys)]).up)
+            if vm:
+                try:
+                    assert f"default/{vm}" in await_reason(lab, "moving", "WorkloadsRunning")
+                finally:
+                    lab.stop_workload(vm)
+            output = update.result().outputs["pools"].value["moving"]
+            witness.awaits(publisher)
+            vm = start_vm(lab, output, f"moving-{number}", 2)
+    assert witness.history == [{publisher} for publisher, _ in steps]
+    assert (board.host.unplug_requests(), SimulatedNvidia(board.host).disturbed()) == ([], [])

@@ -15,10 +15,12 @@ def publishers(lab, node):
     devices = lab.nodes[node].devices.allocatable()
     claimed = lab.api.get(kinds.NODE, node)["status"]["allocatable"]
     offered = {name for name in claimed | devices if devices.get(name) or claimed.get(name, "0") != "0"}
+    drivers = {each["spec"]["driver"] for each in slices(lab, node)}
     signs = {
         "ours": any(name.startswith("gpu-fabric.io/") for name in offered),
         "nvidia": "nvidia.com/gpu" in offered or any(pod.process for pod in lab.pods("device-plugin", node)),
-        "dra": slices(lab, node) or any(pod.process for pod in lab.pods("dra-driver", node)),
+        "own-dra": "gpu-fabric.io" in drivers,
+        "dra": "gpu.nvidia.com" in drivers or any(pod.process for pod in lab.pods("dra-driver", node)),
     }
     return {publisher for publisher, seen in signs.items() if seen}
 
