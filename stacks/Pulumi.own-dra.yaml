@@ -19,6 +19,7 @@ config:
         example.com/pool: rtx
       nodeImage:
         os: talos
+        version: "1.14"
       devicePlugin:
         enabled: false
       dra:

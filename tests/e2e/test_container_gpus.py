@@ -8,7 +8,7 @@ from gpu_fabric.cli.insight import explain, status
 from gpu_fabric.kube import kinds
 from gpu_fabric.lab.nvidia import SimulatedNvidia
 from gpu_fabric.lab.processes import wait_for
-from tests.e2e.stacks import apply_cluster, node_status, on_vfio, our_marks, pool, settled
+from tests.e2e.stacks import diagnostics, node_status, on_vfio, our_marks, pool, settled
 from tests.e2e.test_own_dra import run
 
 pytestmark = pytest.mark.lab
@@ -68,7 +68,8 @@ def test_explain_counts_only_the_side_that_is_asked_for(lab, stack):
 
 def test_both_partitions_outlive_a_crash_of_fabric_manager(lab, stack, nvidia):
     nvidia.crash_fabric_manager()
-    wait_for(lambda: nvidia.mode() is not None and nvidia.listed() == [1, 2], "Fabric Manager to resume both")
+    wait_for(lambda: nvidia.mode() is not None, "Fabric Manager to start again")
+    settled(lab, "hgx", ready=2)
     assert (nvidia.active(), nvidia.disturbed()) == ([1, 2], [])
 
 
@@ -91,7 +92,7 @@ def test_after_a_reboot_nvidias_plugin_never_sees_the_vms_gpus(lab, stack):
 
 
 def test_a_new_count_waits_for_the_containers_and_leaves_the_vm_alone(lab, stack, nvidia):
-    apply_cluster(lab, pools(2))
+    assert "default/job" in diagnostics(stack.declare(pools(2)).up().stdout)
     wait_for(lambda: node_status(lab, "hgx-1").get("reason") == "ChangingSides", "the node to wait")
     assert "default/job" in node_status(lab, "hgx-1")["message"]
     assert not lab.api.get(kinds.NODE, "hgx-1")["spec"]["taints"][1:]
@@ -103,8 +104,7 @@ def test_a_new_count_waits_for_the_containers_and_leaves_the_vm_alone(lab, stack
 
 
 def test_without_the_key_every_gpu_goes_to_vms(lab, stack, nvidia):
-    stack.declare(pools(None)).raw.refresh()
-    stack.up()
+    stack.declare(pools(None)).up()
     assert [len(on_vfio(lab, name)) for name in NODES] == [8, 8]
     assert (lab.pods("device-plugin"), nvidia.active(), nvidia.disturbed()) == ([], [1], [])
 
