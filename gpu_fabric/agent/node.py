@@ -113,7 +113,7 @@ class Node:
             self._prepare_fabric,
             Identify(self._roster),
             ChooseShare(self.publishing, self.fabric),
-            ChangeSides(self.publishing),
+            ChangeSides(self.publishing, self._roster),
             Bind(self._binder),
             check_support,  # again, since cdevs show only now. The first explains a step that never gets here
             CheckFabric(self.fabric),
@@ -143,7 +143,7 @@ class Node:
         self._withdrawn &= spec.intent == "Release"
         plan = resolve(spec.pool)
         try:
-            self._has_share = self.publishing.begin_pass(with_containers=bool(plan.container_gpus))
+            self._has_share = self.publishing.begin_pass(plan)
             run = self._runner.begin(plan, lambda: self._read(plan, spec))
             if spec.intent == "Serve":
                 self._runner.apply(run, self._steps)

@@ -32,8 +32,8 @@ class ModuleMap:
     modules: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, host: Host, inventory: Inventory, state_dir: Path) -> Self:
-        """The stored map. It has no modules if there is none, if it is damaged, or if the hardware has changed."""
+    def load(cls, host: Host, inventory: Inventory, state_dir: Path, *, last: "ModuleMap | None" = None) -> Self:
+        """The stored map, or the `last` one if that is missing or damaged. It is empty if the hardware has changed."""
         machine = (host.read("sys/class/dmi/id/product_uuid") or "").lower()
         empty = cls(machine, host.boot_id(), {gpu.address: gpu.id for gpu in board_gpus(inventory)})
         try:
@@ -41,8 +41,8 @@ class ModuleMap:
         except FabricError as error:
             if error.reason != Reason.RECORD_CORRUPT:
                 raise
-            return empty
-        if stored is None:
+            stored = None
+        if (stored := stored or last) is None:
             return empty
         if stored.boot_id == empty.boot_id and all(stored.gpus.get(a, id_) == id_ for a, id_ in empty.gpus.items()):
             # A GPU that leaves the bus or comes back renumbers nothing, and the others may be in use.

@@ -35,11 +35,17 @@ class ModuleReader:
         self._host, self._state_dir, self._binder, self._users = host, state_dir, binder, users
         self._asked: set[tuple[str, str]] = set()  # boot and GPU, so that the driver is asked once about each
         self._left_out_until: dict[str, float] = {}
-        self.modules: Mapping[int, str] = {}
+        self._last: ModuleMap | None = None  # GPUs that VMs have cannot be asked again, should the file be lost
+
+    @property
+    def modules(self) -> Mapping[int, str]:
+        return self._last.modules if self._last else {}
+
+    def forget(self) -> None:
+        self._last = None
 
     def load(self, inventory: Inventory) -> ModuleMap:
-        known = ModuleMap.load(self._host, inventory, self._state_dir)
-        self.modules = known.modules
+        known = self._last = ModuleMap.load(self._host, inventory, self._state_dir, last=self._last)
         return known
 
     def record(self, driver: Driver, inventory: Inventory, spared: Spared = NONE_SPARED) -> ModuleMap:
@@ -52,7 +58,7 @@ class ModuleReader:
             known = known.with_reading(driver, on_nvidia - skipped if on_nvidia & skipped else ())
             self._asked |= visible
         known.save(self._state_dir)
-        self.modules = known.modules
+        self._last = known
         return known
 
     def complete(self, driver: Driver, inventory: Inventory, spared: Spared = NONE_SPARED) -> None:

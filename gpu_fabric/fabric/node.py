@@ -165,7 +165,8 @@ class NodeFabric:
             files.remove(self._host.path(paths.ACTIVE_RECORD))
         self._setup.undo()
         self._restarts.forget()
-        self._reading, self._module_reader.modules, self._listed_at, self._faults = None, {}, None, {}
+        self._module_reader.forget()
+        self._reading, self._listed_at, self._faults = None, None, {}
 
     def _open(self, source: str) -> _Reading:
         reading = self._reading

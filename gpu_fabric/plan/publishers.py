@@ -1,6 +1,6 @@
 """The traits of each publisher. Code elsewhere asks for a trait, and never for a publisher's name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
@@ -66,6 +66,8 @@ NVIDIA_PLUGIN = PublisherTraits(
     seen_as=("nvidia-device-plugin",),
     fixed_resource=NVIDIA_GPU,
 )
+# For `containerGpus`. Its pod has another template, which must not roll over the nodes of a former container pool.
+SHARE_PLUGIN = replace(NVIDIA_PLUGIN, daemon_set_prefix="gpu-fabric-share")
 NVIDIA_DRA = PublisherTraits(
     "dra",
     "NVIDIA's DRA driver",

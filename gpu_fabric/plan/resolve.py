@@ -3,7 +3,7 @@
 from gpu_fabric.plan.dra import resolve_dra
 from gpu_fabric.plan.marked_values import marked_values
 from gpu_fabric.plan.node_plan import FabricPlan, GpuGroup, NodePlan
-from gpu_fabric.plan.publishers import NVIDIA_DRA, NVIDIA_PLUGIN, OWN_DRA, PUBLISHERS, Interface, RunBy
+from gpu_fabric.plan.publishers import NVIDIA_DRA, OWN_DRA, PUBLISHERS, SHARE_PLUGIN, Interface, RunBy
 from gpu_fabric.plan.support import SupportPlan
 from gpu_fabric.spec import resources, roles
 from gpu_fabric.spec.fabric import FabricManagerSettings
@@ -58,8 +58,8 @@ def _containers(vms: GpuGroup) -> GpuGroup:
         workload="container",
         fabric_mode=vms.fabric_mode,
         binder="none",
-        publisher=NVIDIA_PLUGIN,
-        daemon_set=NVIDIA_PLUGIN.daemon_set_name(vms.pool),
+        publisher=SHARE_PLUGIN,
+        daemon_set=SHARE_PLUGIN.daemon_set_name(vms.pool),
         resources=resources.Resources(None, {}, None, None, None),
         layout=None,
         device_class=None,

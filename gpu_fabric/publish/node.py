@@ -10,8 +10,8 @@ from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Fault, Outcome
-from gpu_fabric.plan.node_plan import GpuGroup
-from gpu_fabric.plan.publishers import NVIDIA_PLUGIN, Interface, RunBy
+from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
+from gpu_fabric.plan.publishers import SHARE_PLUGIN, Interface, RunBy
 from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims import audit
 from gpu_fabric.publish.claims.ledger import GrantStatus, holder_of
@@ -63,9 +63,11 @@ class Publishing:
     def use_inventory(self, inventory: pci.Inventory) -> None:
         self._services.users.update(inventory)
 
-    def begin_pass(self, *, with_containers: bool) -> bool:
+    def begin_pass(self, plan: NodePlan) -> bool:
         """Returns whether the node is to have a share for containers, or still has some of one."""
-        has_share = not self._record_failure() and (with_containers or self.share.status() is not None)
+        has_share = not self._record_failure() and (plan.container_gpus > 0 or self.share.status() is not None)
+        if has_share:
+            self.share.recover(partitioned=plan.primary.fabric_mode == "shared-nvswitch")
         self._services.users.with_containers = has_share
         return has_share
 
@@ -80,7 +82,7 @@ class Publishing:
         if in_the_way and group.publisher.run_by is RunBy.AGENT:
             spared = rivals.keeping_off(self._services.host, allocatable, set(gpus) - self.share.gpus)
             # The plugin that has passed our gate is ours, and is stopped before a GPU of its goes to VMs.
-            spared.update(NVIDIA_PLUGIN.seen_as if self.share.plugin_may_run else ())
+            spared.update(SHARE_PLUGIN.seen_as if self.share.plugin_may_run else ())
             in_the_way = [other for other in in_the_way if other.kind not in spared]
         if in_the_way:
             named, fix = " and ".join(map(str, in_the_way)), rivals.how_to_stop(in_the_way)

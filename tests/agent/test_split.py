@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_fabric.agent.steps.split import RETRY_SECONDS
 from gpu_fabric.lab.publishers.slices import gpu_uuid
 from gpu_fabric.publish.containers import choice
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer
@@ -15,7 +16,7 @@ from tests.agent.rig import BASE, eventually, pod, pool
 from tests.publish.test_foreign import Anything
 
 slow = pytest.mark.slow
-PLUGIN_POD = pod("gpu-fabric-plugin-hgx-abcde", namespace="gpu-fabric")
+PLUGIN_POD = pod("gpu-fabric-share-hgx-abcde", namespace="gpu-fabric")
 FOUR, OTHER_FOUR = 1, 2
 
 
@@ -198,3 +199,71 @@ def test_a_plugin_is_a_rival_only_for_gpus_that_the_pool_takes(make_node):
         desk.serve(one)
         assert desk.settle(both).obstacle.reason == "ForeignPublisher"
         assert on(desk, "nvidia") == ("0000:3f:00.0",)
+
+
+@slow
+@pytest.mark.parametrize("plugin_runs", [True, False])
+def test_the_last_gpu_waits_for_a_container_that_has_it_but_not_open(make_node, plugin_runs):
+    rig = make_node("pcie-l40s")
+    rig.serve(split(1, None))
+    with nvidia_plugin(rig):
+        rig.kubelet.admit(pod("notebook", {"nvidia.com/gpu": 1}))
+    if not plugin_runs:
+        rig.host.path(names.PLUGIN_GATE).unlink()
+    for _ in range(3):
+        assert "tenant/notebook" in until(rig, split(0, None), "ChangingSides").message
+        rig.restart_agent()
+    assert len(on(rig, "nvidia")) == 1
+    rig.kubelet.remove(pod("notebook"))
+    rig.serve(split(0, None))
+    assert on(rig, "nvidia") == ()
+
+
+@slow
+def test_containers_are_served_while_vms_are_awaited_on_another_partition(node):
+    node.serve(split(2))
+    node.grant("beside", 2)
+    node.grant("one", 1)
+    eventually(lambda: "tenant/one" in node.settle(split(2)).workloads)
+    with nvidia_plugin(node):
+        assert "tenant/one" in until(node, split(4), "ChangingSides").message
+        assert is_open(node)
+
+
+@slow
+def test_a_gpu_that_cannot_leave_nvidia_seldom_stops_the_plugin(make_node):
+    rig, spec = make_node("pcie-l40s"), split(1, None)
+    rig.serve(spec)
+    stuck = on(rig, "vfio-pci")[0]
+    rig.host.reserve_region(stuck)
+    rig.reboot()
+    rig.serve(spec)
+    with nvidia_plugin(rig):
+        for _ in range(3):
+            rig.serve(spec)
+            assert (is_open(rig), rig.seen.gpus[stuck].state) == (True, "faulty")
+        rig.host.mend(stuck)
+        rig.clock.skip(RETRY_SECONDS)
+        until(rig, spec, "StoppingPlugin")
+    rig.serve(spec)
+    assert len(on(rig, "vfio-pci")) == 3
+
+
+@slow
+def test_a_refused_count_keeps_the_last_split_through_a_reboot(make_node):
+    desk = make_node("workstation")
+    desk.serve(split(1, None))
+    desk.reboot()
+    eventually(lambda: until(desk, split(2, None), "SplitImpossible") and is_open(desk))
+    assert len(on(desk, "vfio-pci")) == 1
+
+
+@slow
+def test_the_share_outlives_the_loss_of_the_grant_record(node):
+    node.serve(split(2))
+    (partition,), events = node.nvidia.active(), node.nvidia.events()
+    node.agent.close()
+    (node.state_dir / "grants.json").unlink()
+    node.start_agent()
+    node.serve(split(2))
+    assert (node.nvidia.active(), node.nvidia.events()) == ([partition], events)

@@ -205,3 +205,15 @@ def test_a_gpu_leaves_the_slice_while_another_of_its_iommu_group_is_held(make_ri
     eventually(lambda: "0000:12:00.0" not in rig.listed())
     assert "0000:11:00.0" in rig.listed()
     assert "held by tenant/vm" in refusal(rig, rig.allocate("other", {"gpu0": "0000:12:00.0"}))
+
+
+@slow
+def test_the_driver_stays_for_a_refused_pod_also_after_a_restart(board):
+    board.settle(SHARED, "Drain")
+    late = board.on_partition("late", FOUR)
+    assert "grants no devices now" in refusal(board, late)
+    board.restart_agent()
+    assert "tenant/late" in board.settle(pool()).obstacle.message
+    board.kubelet.dra.sync()
+    board.end(late)
+    board.serve(pool())

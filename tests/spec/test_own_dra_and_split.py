@@ -2,7 +2,10 @@
 
 import pytest
 
+from gpu_fabric.manifests.publishers import device_plugin_objects, dra_objects
+from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec import SpecError, needs, roles
+from gpu_fabric.spec.cluster import DeploymentOptions
 from tests.spec.declarations import DRA, OWN_DRA, SHARED, pool
 
 H100 = {"devices": {"ids": ["10de:2330"]}}
@@ -61,3 +64,15 @@ def test_a_split_counts_towards_a_layout_and_takes_the_keys_of_nvidias_plugin():
 
 def test_only_a_split_pool_of_cards_needs_nvidias_driver():
     assert [needs.needs_nvidia_driver(pool(**L40S, containerGpus=n)) for n in (None, 0, 1)] == [False, False, True]
+
+
+def test_a_switch_to_our_driver_keeps_the_rights_of_nvidias():
+    before, after = (dra_objects(pool(**keys), DeploymentOptions()) for keys in (DRA, OWN_DRA))
+    assert {role for role in before if before[role] != after.get(role)} == {"daemonset", "device-class"}
+
+
+def test_the_plugin_for_a_share_does_not_roll_over_that_of_a_container_pool():
+    pools = (pool(workload="container"), pool(containerGpus=1))
+    named = [device_plugin_objects(each, DeploymentOptions())["device-plugin"]["metadata"]["name"] for each in pools]
+    assert len(set(named)) == 2
+    assert named == [resolve(each).groups[-1].daemon_set for each in pools]

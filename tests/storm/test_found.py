@@ -6,6 +6,7 @@ from gpu_fabric import pci
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.spec import names
 from tests.storm.cluster.api_server import DEFINITION
+from tests.storm.faults import FAULTS
 from tests.storm.node.containers import RivalPlugin
 from tests.storm.storm import started_storm
 from tests.storm.truth import Truth
@@ -49,3 +50,17 @@ def test_a_dead_gpu_leaves_the_offer_while_the_gpu_node_kind_is_gone():
         board.remove_from_bus(gpu)
         world.scheduler.sleep(30)
         assert not Truth(board).offers(gpu)
+
+
+@pytest.mark.slow
+def test_lost_nvlink_is_reported_while_the_module_map_cannot_be_saved():
+    with started_storm(1) as storm:
+        world, board = storm.world, storm.world.board
+        vm = world.tenants[board].start(2)
+        (board.state_dir / "module-map.json").write_text("{")
+        next(FAULTS["state_folder_is_full"].throw(board))
+        world.scheduler.sleep(20)
+        next(FAULTS["fabric_manager_starts_cold"].throw(board))
+        world.scheduler.sleep(50)
+        (report,) = (each for each in world.reports() if each.startswith("board"))
+        assert f"NvLinkLost: {vm.name}" in report

@@ -40,7 +40,7 @@ class Witness:
     def __init__(self, world):
         self._world, self._server, self._scheduler = world, world.server, world.scheduler
         self._truth = {machine: Truth(machine) for machine in world.machines}
-        self._since, self._pending = {}, {}
+        self._since, self._pending, self._routed_at = {}, {}, {}
         self._unreported = set()  # the VMs whose lost NVLink no report has named yet
         self._withdrawn, self.only_gpus_fail = set(), False
         self.unknowable = 0  # cuts that no client of Fabric Manager could have seen
@@ -64,6 +64,8 @@ class Witness:
                 raise BrokenPromiseError("one holder", f"{gpu} of {machine.name} is granted to {' and '.join(pods)}")
         for vm in machine.vms:
             self._check_vm(vm, truth, cut=vm.partition in truth.cuts[len(before.cuts) :])
+        for partition in {*truth.routed}.difference(before.routed).union(truth.cuts[len(before.cuts) :]):
+            self._routed_at[machine, partition] = self._scheduler.now
         return truth
 
     def _look_in_passing(self, machine):
@@ -80,7 +82,11 @@ class Witness:
                 raise BrokenPromiseError("no VM disturbed", f"{address} has left {driver} under {vm.name}")
         if machine.partitions and not vm.cut and (cut or vm.partition not in truth.routed):
             exposures = [machine.exposed[gpu] for gpu in machine.partitions[vm.partition] if gpu in machine.exposed]
-            if not (excuses := [why for at, why in exposures if at >= vm.asked_at]):
+            # A container joins a partition that is active already, and may have been damaged before.
+            since = (
+                min(vm.asked_at, self._routed_at.get((machine, vm.partition), 0)) if vm.is_container else vm.asked_at
+            )
+            if not (excuses := [why for at, why in exposures if at >= since]):
                 raise BrokenPromiseError("no VM disturbed", f"{vm.name} has no NVLink, and no fault explains it")
             vm.cut = True
             self._unreported.add(vm)
@@ -168,7 +174,7 @@ class Witness:
     def _check_lost_links(self, truth, report):
         """A VM whose GPUs have all left the bus has no links, and is named as their holder."""
         for vm in [vm for vm in truth.machine.vms if vm in self._unreported and vm.drivers]:
-            named = "the containers' share" if "-job-" in vm.name else vm.name
+            named = "the containers' share" if vm.is_container else vm.name
             if any(re.match(rf"NvLinkLost: .*{named}\b", warning) for warning in report.get("warnings", ())):
                 self._unreported.remove(vm)
             elif vm.partition not in truth.routed and vm.partition in truth.machine.listed_as_active():

@@ -63,8 +63,10 @@ class ServeContainers(Step):
         return StepResult(Reason.CONTAINERS_SERVED.outcome(message, _unselected(on_nvidia.difference(node.taken))))
 
     def _stopping(self) -> StepResult | None:
-        pods = self._share.stop_plugin()
-        return stopping_plugin(pods) if pods else None
+        if pods := self._share.stop_plugin():
+            return stopping_plugin(pods)
+        self._share.gate.finish_closing()
+        return None
 
 
 def _out_of_service(wanted: frozenset[str]) -> StepResult:

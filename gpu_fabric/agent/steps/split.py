@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_fabric import pci, store
-from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult
+from gpu_fabric.agent.gpus import symptoms
+from gpu_fabric.agent.gpus.roster import Roster
+from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult, failure
 from gpu_fabric.agent.steps.publish import from_kubelet
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric.node import NodeFabric
@@ -17,6 +19,7 @@ from gpu_fabric.publish.errors import KubeletError, RecordError
 from gpu_fabric.publish.node import Publishing
 from gpu_fabric.text import listing
 
+RETRY_SECONDS = 600
 _PLUGIN_STOP = Deadline(
     Reason.STOPPING_PLUGIN, 300, "The controller takes that pod away: see that it runs, and check the kubelet."
 )
@@ -52,6 +55,8 @@ class ChooseShare(Step):
             self._share.choose(possible[count])
         except RecordError as error:
             return StepResult(stock.unrecordable(error, ()))
+        except store.StoreError as error:
+            return StepResult(gate_failure(error))
         return StepResult(_chosen(possible[count]), moved=True)
 
     def _possible(self, plan: NodePlan, node: NodeFacts, groups: list[choice.Gpus]) -> dict[int, choice.Gpus]:
@@ -75,36 +80,52 @@ class ChangeSides(Step):
     condition = "SidesSettled"
     needs_share = True
 
-    def __init__(self, publishing: Publishing) -> None:
-        self._share = publishing.share
+    def __init__(self, publishing: Publishing, roster: Roster) -> None:
+        self._share, self._roster = publishing.share, roster
+        self._retry_at = 0.0
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         sound = [gpu for gpu in node.selected.gpus if gpu.address not in node.ruled_out]
         arriving = {gpu.address for gpu in sound if gpu.address in node.for_containers and gpu.driver != "nvidia"}
         leaving = {gpu.address for gpu in sound if gpu.address not in node.for_containers and gpu.driver == "nvidia"}
+        stuck: dict[str, Fault] = {}
         try:
+            stuck = self._stuck(node, leaving)
+            leaving -= stuck.keys()
             result = self._next_wait(node, arriving, leaving)
         except KubeletError as error:
             result = from_kubelet(stock.waiting_for_kubelet(error))
         except (OSError, store.StoreError) as error:
             result = StepResult(gate_failure(error))
         if result is None:
-            return StepResult(Reason.SIDES_SETTLED.outcome())
+            new = {address: fault for address, fault in stuck.items() if not node.excuses(address, fault.reason)}
+            return StepResult(failure(new) if new else Reason.SIDES_SETTLED.outcome(), stuck, goes_on=True)
         waiting = arriving | leaving | ((self._share.partition - node.for_containers) & set(node.taken))
         held_back = {a: Fault(Reason.CHANGING_SIDES, f"{a} is about to change sides.") for a in waiting}
-        return replace(result, ruled_out=held_back, goes_on=True)
+        return replace(result, ruled_out=held_back | stuck, goes_on=True)
+
+    def _stuck(self, node: NodeFacts, leaving: Collection[str]) -> dict[str, Fault]:
+        """The GPUs that failed to leave `nvidia`. A new try stops the plugin, so it is seldom made."""
+        now, known = node.host.clock.monotonic(), {address: self._roster.gpus[address] for address in leaving}
+        stuck = {
+            address: Fault(gpu.reason, gpu.message or "")
+            for address, gpu in known.items()
+            if gpu.state == "faulty" and gpu.reason and gpu.reason not in symptoms.REASONS
+        }
+        if not self._share.gate.is_open:
+            self._retry_at = now + RETRY_SECONDS
+            return {}
+        return stuck if stuck and (now < self._retry_at or self._share.containers_on(stuck)) else {}
 
     def _next_wait(self, node: NodeFacts, arriving: Collection[str], leaving: Collection[str]) -> StepResult | None:
         """VMs are awaited first, so that containers go on being served for as long as possible."""
         share = self._share
         old_partition = share.partition if share.partition != node.for_containers else frozenset()
-        if leaving:
-            share.gate.start_closing()  # or the plugin could hand out a GPU that is no longer its own
         if vms := share.vms_on(arriving):
             return _awaiting(vms, arriving, "containers")
         if share.may_go_to_vms(arriving):
             return StepResult(Reason.LEAVING_THE_OFFER.outcome(f"{listing(sorted(arriving))} will go to containers."))
-        if (old_partition or share.gate.is_closing) and (pods := share.stop_plugin()):
+        if (leaving or old_partition or share.gate.is_closing) and (pods := share.stop_plugin()):
             return stopping_plugin(pods)
         # The containers that stay would lose their links with the old partition.
         cleared = old_partition.union(leaving)
@@ -112,6 +133,7 @@ class ChangeSides(Step):
             return _awaiting(containers, cleared, "another partition" if old_partition else "VMs")
         if old_partition:
             share.release_partition()
+        share.gate.finish_closing()
         return None
 
 
@@ -135,7 +157,7 @@ def _chosen(share: choice.Gpus) -> Outcome:
 
 def _refused(message: str, node: NodeFacts) -> StepResult:
     """A node that serves keeps the split that it has. On a new one nothing is moved."""
-    serves = any(gpu.on_vfio for gpu in node.selected.gpus)
+    serves = bool(node.for_containers) or any(gpu.on_vfio or gpu.address in node.excused for gpu in node.selected.gpus)
     return StepResult(Reason.SPLIT_IMPOSSIBLE.outcome(message), goes_on=serves)
 
 

@@ -9,7 +9,7 @@ from gpu_fabric.api.views.node import NodeView
 from gpu_fabric.api.views.pods import DaemonSetView, PodView
 from gpu_fabric.controller.planning.pools import Pool
 from gpu_fabric.controller.resolved import ResolvedPool
-from gpu_fabric.plan.publishers import NVIDIA_PLUGIN, PUBLISHERS, Interface, RunBy
+from gpu_fabric.plan.publishers import PUBLISHERS, SHARE_PLUGIN, Interface, RunBy
 from gpu_fabric.spec import names
 
 # Values of the component label of our pods.
@@ -110,7 +110,7 @@ class NodeState:
         current = self.current
         if current is None or current.publisher.run_by is not RunBy.AGENT:
             return False
-        plugin = NVIDIA_PLUGIN.daemon_set_name(current.spec.name)
+        plugin = SHARE_PLUGIN.daemon_set_name(current.spec.name)
         return self.placed_publisher == plugin or (self.placed_publisher is None and self.report.share is not None)
 
     @property

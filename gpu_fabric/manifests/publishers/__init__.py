@@ -2,7 +2,7 @@
 
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.publishers import nvidia_plugin, own_dra, requests
-from gpu_fabric.manifests.publishers.dra import dra_mismatch, nvidia_dra_objects
+from gpu_fabric.manifests.publishers.dra import dra_mismatch, nvidia_dra_access, nvidia_dra_objects
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.spec import resources
 from gpu_fabric.spec.cluster import DeploymentOptions
@@ -23,7 +23,9 @@ def dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Objec
     """
     if pool.dra is None:
         return {}
-    return own_dra.own_dra_objects(pool) if pool.dra.is_ours else nvidia_dra_objects(pool, placement)
+    if pool.dra.is_ours:  # a node that had NVIDIA's driver runs it on until then, and it needs its rights
+        return nvidia_dra_access(pool, placement) | own_dra.own_dra_objects(pool)
+    return nvidia_dra_objects(pool, placement)
 
 
 def device_plugin_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:

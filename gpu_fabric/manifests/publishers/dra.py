@@ -42,22 +42,29 @@ _RULES = [
 def nvidia_dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
     """A DraDriver's children, by role."""
     assert pool.dra is not None
+    name, pod = NVIDIA_DRA.daemon_set_name(pool.name), _pod(pool, placement)
+    plugin = daemon_set(name, COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, {"type": "OnDelete"})
+    plugin["metadata"]["annotations"] = {_RENDERED_FOR_ANNOTATION: json.dumps(_pool_facts(pool))}
+    return {
+        **nvidia_dra_access(pool, placement),
+        "device-class": dra_classes.pool_class(pool),
+        **(dra_classes.standard_classes() if pool.dra.standard_device_classes else {}),
+        "daemonset": plugin,
+    }
+
+
+def nvidia_dra_access(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
+    """The account of the driver's pods, its rights and their confinement."""
     name, namespace = NVIDIA_DRA.daemon_set_name(pool.name), placement.namespace
     role, role_binding = grant(name, COMPONENT, namespace, _RULES)
     guard = own_slices_only(name, namespace, DRA_DRIVER, "the DRA driver")
     policy, policy_binding = admission_policy(name, COMPONENT, guard)
-    pod = _pod(pool, placement)
-    plugin = daemon_set(name, COMPONENT, placement, {names.PUBLISHER_LABEL: name}, pod, {"type": "OnDelete"})
-    plugin["metadata"]["annotations"] = {_RENDERED_FOR_ANNOTATION: json.dumps(_pool_facts(pool))}
     return {
         "service-account": service_account(name, COMPONENT, namespace),
         "cluster-role": role,
         "cluster-role-binding": role_binding,
         "policy": policy,
         "policy-binding": policy_binding,
-        "device-class": dra_classes.pool_class(pool),
-        **(dra_classes.standard_classes() if pool.dra.standard_device_classes else {}),
-        "daemonset": plugin,
     }
 
 

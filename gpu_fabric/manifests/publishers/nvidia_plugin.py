@@ -1,7 +1,7 @@
 """NVIDIA's device plugin, for the GPUs that go to containers: all of a pool's, or its `containerGpus`."""
 
 from gpu_fabric.manifests.common import Object, daemon_set, grant, scc_rule, service_account
-from gpu_fabric.plan.publishers import NVIDIA_PLUGIN
+from gpu_fabric.plan.publishers import NVIDIA_PLUGIN, SHARE_PLUGIN
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
@@ -12,7 +12,7 @@ _SOCKETS = "/var/lib/kubelet/device-plugins"
 
 def plugin_objects(pool: PoolSpec, options: DeploymentOptions) -> dict[str, Object]:
     """The plugin's objects by role. The account exists only so that OpenShift admits the pod's host path."""
-    name, namespace = NVIDIA_PLUGIN.daemon_set_name(pool.name), options.namespace
+    name, namespace = _name(pool), options.namespace
     role, binding = grant(name, _COMPONENT, namespace, [scc_rule("privileged")], within=namespace)
     return {
         "device-plugin-service-account": service_account(name, _COMPONENT, namespace),
@@ -22,8 +22,12 @@ def plugin_objects(pool: PoolSpec, options: DeploymentOptions) -> dict[str, Obje
     }
 
 
+def _name(pool: PoolSpec) -> str:
+    return (SHARE_PLUGIN if pool.container_gpus else NVIDIA_PLUGIN).daemon_set_name(pool.name)
+
+
 def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
-    name, settings = NVIDIA_PLUGIN.daemon_set_name(pool.name), pool.device_plugin
+    name, settings = _name(pool), pool.device_plugin
     container: Object = {
         "name": "device-plugin",
         "image": settings.nvidia_image,

@@ -73,6 +73,8 @@ class GrantRecord:
     """The GPUs of each partition that could not be activated."""
     container_gpus: frozenset[str] = frozenset()
     """The GPUs that were chosen for containers."""
+    refused: frozenset[tuple[str, str]] = frozenset()
+    """The ID and pod of each claim that has no grant, and that the kubelet will still want to unprepare."""
 
 
 def _parse_owner(index: int, data: store.Document) -> Owner:
@@ -103,6 +105,7 @@ def _parse(data: store.Document) -> GrantRecord:
         frozenset(map(str, data["node_keys"])),
         frozenset(tuple(map(str, addresses)) for addresses in data.get("failed", ())),
         frozenset(map(str, data.get("container_gpus", ()))),
+        frozenset((str(claim), str(pod)) for claim, pod in data.get("refused", ())),
     )
 
 
@@ -120,6 +123,7 @@ def _serialize(record: GrantRecord) -> store.Document:
         "node_keys": sorted(record.node_keys),
     } | _optional(
         failed=sorted(record.failed),
+        refused=sorted(record.refused),
         container_gpus=sorted(record.container_gpus),
         container_grants=[_serialize_grant(grant) for grant in record.grants if grant.owner == CONTAINERS],
     )

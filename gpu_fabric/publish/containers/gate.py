@@ -13,7 +13,9 @@ _FORMAT = store.Format[frozenset[str]](lambda data: frozenset(data["gpus"]), lam
 
 
 class Gate:
-    """Open, closing while a pod that has passed it may still run, or closed. A change raises OSError or StoreError."""
+    """Open, closing while the plugin or its containers may still have a GPU that leaves, or closed.
+
+    A change raises OSError or StoreError."""
 
     def __init__(self, host_root: Path) -> None:
         self._file = host_root / names.PLUGIN_GATE
@@ -42,6 +44,11 @@ class Gate:
     def start_closing(self) -> None:
         if self.is_open:
             self._file.replace(self._closing)
+
+    def reopen_closing(self) -> None:
+        """Call a closed gate closing again."""
+        if not self.is_open:
+            _FORMAT.save(self._closing, frozenset())
 
     def finish_closing(self) -> None:
         self._closing.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Board
 from gpu_fabric.outcome import Outcome
-from gpu_fabric.plan.publishers import NVIDIA_PLUGIN
+from gpu_fabric.plan.publishers import SHARE_PLUGIN
 from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims import audit
 from gpu_fabric.publish.claims.ledger import holder_of
@@ -31,7 +31,8 @@ class Share:
     def __init__(self, services: Services, namespace: str) -> None:
         self.gate = Gate(services.host.root)
         self._services = services
-        self._plugin_pods = f"{namespace}/{NVIDIA_PLUGIN.daemon_set_name('')}"
+        self._has_chosen = False
+        self._plugin_pods = f"{namespace}/{SHARE_PLUGIN.daemon_set_name('')}"
 
     @property
     def gpus(self) -> frozenset[str]:
@@ -52,9 +53,21 @@ class Share:
         return ShareStatus(self.gpus, self.gate.is_open) if self.gpus or self.partition or self.plugin_may_run else None
 
     def choose(self, gpus: frozenset[str]) -> None:
-        """Raises RecordError."""
+        """Raises RecordError or StoreError."""
+        self._has_chosen = True
+        if self.gpus:
+            self.gate.reopen_closing()  # containers outlive their plugin, and an empty share would not show them
         with self._services.file.lock:
             self._services.file.commit(replace(self._services.file.record, container_gpus=gpus))
+
+    def recover(self, *, partitioned: bool) -> None:
+        """If the grant record has been lost under a running plugin, take the share from the gate."""
+        file = self._services.file
+        if not (file.restored or self.gpus or self._has_chosen) and (gpus := self.gate.gpus()):
+            with file.lock:
+                file.update(replace(file.record, container_gpus=gpus))
+            if partitioned:
+                self._services.claims.adopt(Grant(CONTAINERS, tuple(sorted(gpus)), is_partition=True, activated=True))
 
     def vms_on(self, gpus: Collection[str]) -> list[str]:
         grants = self._services.claims.grants()
@@ -81,10 +94,7 @@ class Share:
         self.gate.start_closing()
         if not self.gate.is_closing:
             return []
-        left = [each.pod for each in self._settled_pods().pods if each.pod.startswith(self._plugin_pods)]
-        if not left:
-            self.gate.finish_closing()
-        return left
+        return [each.pod for each in self._settled_pods().pods if each.pod.startswith(self._plugin_pods)]
 
     def keep_partition(self, board: Board | None) -> bool:
         """Have the share's partition activated, and kept so. Whether it is active now."""

@@ -111,7 +111,7 @@ class DraDriver:
 
     def withdraw(self) -> Outcome:
         # The folder is made before the first slice and goes after the last, so other pools need no request.
-        if not (self._server.listening or self._files.exist() or self._services.claims.grants("claim")):
+        if not (self._server.listening or self._files.exist() or self._tracker.pods()):
             return Reason.WITHDRAWN.outcome()
         self._preparer.set_offer(Offer(pause="its GPUs are being withdrawn"))
         if slice_error := caught(ClusterError, self._slice.write):

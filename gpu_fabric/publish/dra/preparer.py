@@ -61,9 +61,10 @@ class Preparer:
             try:
                 claim = claim or self._fetch(claim_id)
                 return self._prepare(claim_id, claim)
-            except InvalidClaimError:
-                raise
-            except RefusedError:
+            except RefusedError as error:
+                self._tracker.expect(claim_id.owner, _pod_of(claim) if claim else f"the pod of {claim_id}")
+                if isinstance(error, InvalidClaimError):
+                    raise
                 # A partition that Fabric Manager could not activate is tested without a pod.
                 has_failed = self._services.partitions.failures.withholds(self._held_by(claim_id.owner))
                 if has_failed or clock.monotonic() + delay >= deadline or clock.wait(cancelled, delay):
@@ -92,7 +93,6 @@ class Preparer:
         claim = self._get(claim_id)
         if claim is None:
             raise InvalidClaimError(f"{claim_id} is no longer allocated to a pod")
-        self._tracker.expect(claim_id.owner, _pod_of(claim))
         return claim
 
     def _prepare(self, claim_id: ClaimId, claim: ClaimView) -> list[Device]:

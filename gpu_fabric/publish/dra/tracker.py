@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import defaultdict
+from dataclasses import replace
 
 from gpu_fabric.publish.claims.record import Grant, Owner
 from gpu_fabric.publish.dra.claim_ids import ClaimId, read_cdi_name
@@ -21,21 +22,20 @@ class ClaimTracker:
     def __init__(self, services: Services) -> None:
         self._services, self._claims = services, services.claims
         self._lock = threading.Lock()
-        self._expected: dict[Owner, str] = {}
         self._missing_since: dict[Owner, float] = {}
         self._unprepared: set[Owner] | None = set()  # None once there is nothing left to adopt
         self.has_looked = False
         """Whether a pod list has been searched for our claims."""
 
     def expect(self, owner: Owner, pod: str) -> None:
-        """The kubelet has asked for a claim. It will want to unprepare that, even if we refuse it."""
+        """A claim has been refused. The kubelet will still want to unprepare it, and its pod cannot end before."""
         with self._lock:
-            self._expected[owner] = pod
+            self._note_refused(owner, pod)
             self._missing_since.pop(owner, None)
 
     def unprepared(self, owner: Owner) -> None:
         with self._lock:
-            self._expected.pop(owner, None)
+            self._note_refused(owner, None)
             if self._unprepared is not None:
                 self._unprepared.add(owner)
             self._claims.release(owner)
@@ -69,7 +69,14 @@ class ClaimTracker:
                 self._unprepared = None
 
     def _pod_by_owner(self) -> dict[Owner, str]:
-        return self._expected | {grant.owner: grant.pod or "" for grant in self._claims.grants("claim")}
+        refused = {ClaimId(*claim.split("/")).owner: pod for claim, pod in self._services.file.record.refused}
+        return refused | {grant.owner: grant.pod or "" for grant in self._claims.grants("claim")}
+
+    def _note_refused(self, owner: Owner, pod: str | None) -> None:
+        file = self._services.file
+        with file.lock:
+            others = frozenset(each for each in file.record.refused if each[0] != owner.id)
+            file.update(replace(file.record, refused=others | {(owner.id, pod)} if pod else others))
 
     def _release_missing(self, pods: PodList, prepared: set[Owner]) -> None:
         listed, held = {each.pod for each in pods.pods}, self._claims.held()
@@ -78,7 +85,7 @@ class ClaimTracker:
         for owner, since in self._missing_since.items():
             if pods.asked_at - since >= GRACE_SECONDS and not self._services.users.of(held.get(owner, ())):
                 _log.warning("released %s, whose pod has gone with no word from the kubelet", ClaimId.of(owner))
-                self._expected.pop(owner, None)
+                self._note_refused(owner, None)
                 self._claims.release(owner)
 
 

@@ -31,6 +31,10 @@ class Vm:
     cut: bool = False
 
     @property
+    def is_container(self):
+        return "-job-" in self.name
+
+    @property
     def name(self):
         return "{namespace}/{name}".format(**self.pod["metadata"])
 
