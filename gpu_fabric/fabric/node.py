@@ -1,5 +1,6 @@
 """NVIDIA's driver and Fabric Manager on one node: set up as a plan says, read back, and given back."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,7 +78,12 @@ class NodeFabric:
         settings = plan.fabric.settings if plan.fabric else None
         if whole_board is None:
             whole_board = selection_of(group, inventory).nvswitches
-        if self._setup.differs_from(settings, whole_board=whole_board):
+        try:
+            differs = self._setup.differs_from(settings, whole_board=whole_board)
+        except FabricError:
+            self._keep_watch(settings, inventory)
+            raise
+        if differs:
             self._undo()
         if settings is None:
             if whole_board and not all(switch.on_vfio for switch in inventory.nvswitches):
@@ -157,6 +163,13 @@ class NodeFabric:
                 for p in partitions
             ),
         )
+
+    def _keep_watch(self, settings: FabricManagerSettings | None, inventory: Inventory) -> None:
+        """While our record of the set-up cannot be read, still see a partition go down under its VM."""
+        if settings and settings.mode == "shared-nvswitch":
+            with contextlib.suppress(FabricError):
+                self._module_reader.load(inventory)
+                self._read_back(settings, self._update_reading(settings, shared=True), inventory)
 
     def _undo(self) -> None:
         if source := self._setup.partitioned_source():

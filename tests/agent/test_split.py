@@ -267,3 +267,35 @@ def test_the_share_outlives_the_loss_of_the_grant_record(node):
     node.start_agent()
     node.serve(split(2))
     assert (node.nvidia.active(), node.nvidia.events()) == ([partition], events)
+
+
+@slow
+def test_a_new_share_waits_also_for_a_pod_whose_gpus_a_reboot_has_put_on_nvidia(node):
+    node.serve(split(2))
+    node.grant("beside", 2)
+    node.grant("large", 4)
+    until(node, split(4), "ChangingSides")
+    node.agent.close()
+    node.host.reboot()
+    node.kubelet.restart()  # with its pods
+    node.start_agent()
+    assert "tenant/beside" in eventually(
+        lambda: "tenant" in (said := until(node, split(4), "ChangingSides").message) and said
+    )
+    assert (is_open(node), on(node, "vfio-pci")) == (False, node.nvidia.partitions()[FOUR])
+
+
+@slow
+def test_a_gpu_that_answers_again_leaves_nvidia_only_after_the_plugin(make_node):
+    rig, spec = make_node("pcie-l40s"), split(1, None)
+    rig.serve(spec)
+    silent = on(rig, "vfio-pci")[0]
+    rig.reboot()
+    rig.host.make_unreachable(silent)
+    eventually(lambda: rig.settle(spec) and is_open(rig))
+    rig.kubelet.admit(PLUGIN_POD)
+    rig.clock.skip(120)
+    rig.serve(spec)
+    rig.host.mend(silent)
+    until(rig, spec, "StoppingPlugin")
+    assert silent in on(rig, "nvidia")

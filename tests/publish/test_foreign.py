@@ -152,7 +152,7 @@ def test_a_pools_own_publisher_is_no_rival(rig):
     assert content() == {"host-dra", "none-nvidia"}
     assert (
         f"Bottlerocket's own DRA driver (/{MARKER} turns it on)"
-        in desk.publishing.rivals(resolve(pools["ours"]).primary).message
+        in desk.publishing.rivals(resolve(pools["ours"]).primary, ()).message
     )
 
 

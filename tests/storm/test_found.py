@@ -53,11 +53,12 @@ def test_a_dead_gpu_leaves_the_offer_while_the_gpu_node_kind_is_gone():
 
 
 @pytest.mark.slow
-def test_lost_nvlink_is_reported_while_the_module_map_cannot_be_saved():
+@pytest.mark.parametrize("file", ["module-map.json", "fabric-manager.json"])
+def test_lost_nvlink_is_reported_while_a_damaged_file_cannot_be_mended(file):
     with started_storm(1) as storm:
         world, board = storm.world, storm.world.board
         vm = world.tenants[board].start(2)
-        (board.state_dir / "module-map.json").write_text("{")
+        (board.state_dir / file).write_text("{")
         next(FAULTS["state_folder_is_full"].throw(board))
         world.scheduler.sleep(20)
         next(FAULTS["fabric_manager_starts_cold"].throw(board))

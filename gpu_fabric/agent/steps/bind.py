@@ -95,7 +95,10 @@ def _to_bind(node: NodeFacts) -> list[str]:
     for unit in checks.units(node.inventory, node.selected.addresses):
         faults = [node.ruled_out[function.address] for function in unit if function.address in node.ruled_out]
         # The binder neither moves nor gives back a silent card that it is asked to bind.
-        kept = any(fault.reason in _SILENT for fault in faults) or any(f.is_primary and f.on_vfio for f in unit)
+        silent = any(fault.reason in _SILENT for fault in faults)
+        # It would move one that answers again, though, while NVIDIA's plugin may have it.
+        silent &= not (node.for_containers and unit[0].driver == "nvidia")
+        kept = silent or any(f.is_primary and f.on_vfio for f in unit)
         addresses = [function.address for function in unit]
         if addresses[0] in node.for_vms:
             wanted += addresses if kept or withheld.isdisjoint(addresses) else ()

@@ -89,19 +89,23 @@ class ChangeSides(Step):
         arriving = {gpu.address for gpu in sound if gpu.address in node.for_containers and gpu.driver != "nvidia"}
         leaving = {gpu.address for gpu in sound if gpu.address not in node.for_containers and gpu.driver == "nvidia"}
         stuck: dict[str, Fault] = {}
+        # After a reboot, a GPU of a new share can be on nvidia although a VM's pod still has it.
+        arriving |= {address for address in node.for_containers if self._share.vms_on([address])}
+        for_vms = self._wait_for_vms(arriving)
         try:
             stuck = self._stuck(node, leaving)
             leaving -= stuck.keys()
-            result = self._next_wait(node, arriving, leaving)
+            # VMs are awaited first, so that containers go on being served for as long as possible.
+            wait = for_vms if for_vms and self._share.gate.is_open else self._wait_for_containers(node, leaving)
         except KubeletError as error:
-            result = from_kubelet(stock.waiting_for_kubelet(error))
+            wait = from_kubelet(stock.waiting_for_kubelet(error))
         except (OSError, store.StoreError) as error:
-            result = StepResult(gate_failure(error))
-        if result is None:
-            new = {address: fault for address, fault in stuck.items() if not node.excuses(address, fault.reason)}
-            return StepResult(failure(new) if new else Reason.SIDES_SETTLED.outcome(), stuck, goes_on=True)
-        waiting = arriving | leaving | ((self._share.partition - node.for_containers) & set(node.taken))
+            wait = StepResult(gate_failure(error))
+        old_share = (self._share.partition - node.for_containers) & set(node.taken)
+        waiting = arriving | leaving | old_share if wait else arriving if for_vms else set()
         held_back = {a: Fault(Reason.CHANGING_SIDES, f"{a} is about to change sides.") for a in waiting}
+        new = {address: fault for address, fault in stuck.items() if not node.excuses(address, fault.reason)}
+        result = wait or for_vms or StepResult(failure(new) if new else Reason.SIDES_SETTLED.outcome())
         return replace(result, ruled_out=held_back | stuck, goes_on=True)
 
     def _stuck(self, node: NodeFacts, leaving: Collection[str]) -> dict[str, Fault]:
@@ -117,14 +121,17 @@ class ChangeSides(Step):
             return {}
         return stuck if stuck and (now < self._retry_at or self._share.containers_on(stuck)) else {}
 
-    def _next_wait(self, node: NodeFacts, arriving: Collection[str], leaving: Collection[str]) -> StepResult | None:
-        """VMs are awaited first, so that containers go on being served for as long as possible."""
+    def _wait_for_vms(self, arriving: Collection[str]) -> StepResult | None:
+        if vms := self._share.vms_on(arriving):
+            return _awaiting(vms, arriving, "containers")
+        if self._share.may_go_to_vms(arriving):
+            return StepResult(Reason.LEAVING_THE_OFFER.outcome(f"{listing(sorted(arriving))} will go to containers."))
+        return None
+
+    def _wait_for_containers(self, node: NodeFacts, leaving: Collection[str]) -> StepResult | None:
+        """Stop the plugin if GPUs leave it, and give up the old partition once its containers have ended."""
         share = self._share
         old_partition = share.partition if share.partition != node.for_containers else frozenset()
-        if vms := share.vms_on(arriving):
-            return _awaiting(vms, arriving, "containers")
-        if share.may_go_to_vms(arriving):
-            return StepResult(Reason.LEAVING_THE_OFFER.outcome(f"{listing(sorted(arriving))} will go to containers."))
         if (leaving or old_partition or share.gate.is_closing) and (pods := share.stop_plugin()):
             return stopping_plugin(pods)
         # The containers that stay would lose their links with the old partition.

@@ -344,7 +344,7 @@ class Kernel:
             put(self.root / f"dev/vfio/{device.group}")
             self._power(address, enabled=False, awake=False)
         elif driver == "nvidia":
-            minor, unique = self._minor(device), uuid.uuid5(uuid.NAMESPACE_URL, f"{self.root}/{address}")
+            minor, unique = self._minor(device), uuid.uuid5(uuid.NAMESPACE_URL, f"{self.root.name}/{address}")
             put(self.root / f"dev/nvidia{minor}")
             put(
                 self.root / f"proc/driver/nvidia/gpus/{address}/information",

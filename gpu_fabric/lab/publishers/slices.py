@@ -10,7 +10,7 @@ from gpu_fabric.spec.resources import DRA_DRIVER
 
 
 def gpu_uuid(host: SimulatedHost, address: str) -> str:
-    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_URL, f'{host.root}/{address}')}"
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_URL, f'{host.root.name}/{address}')}"
 
 
 def resource_slice(
