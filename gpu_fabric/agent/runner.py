@@ -105,6 +105,8 @@ class Runner:
         ruled_out = {**result.ruled_out, **before}
         if ruled_out != run.facts.ruled_out:
             run.facts = replace(run.facts, ruled_out=ruled_out)
+        if result.leaving:
+            run.facts = replace(run.facts, leaving=result.leaving)
         run.workloads += result.workloads
         if condition:
             run.outcomes[condition] = self._by_deadline(result)

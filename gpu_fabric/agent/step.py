@@ -54,6 +54,8 @@ class NodeFacts:
     """The GPUs whose own trouble does not fail the node: they have been in service, or are cordoned."""
     for_containers: frozenset[str] = frozenset()
     """The GPUs of the containers' share, on whichever driver they are now."""
+    leaving: frozenset[str] = frozenset()
+    """The GPUs that are to leave NVIDIA's driver now, sound or not, since its device plugin would offer them."""
 
     @property
     def taken(self) -> tuple[str, ...]:
@@ -114,6 +116,7 @@ class StepResult:
     back_off: BackOff | None = None
     moved: bool = False  # functions may have changed drivers, so the host is read again
     workloads: tuple[str, ...] = ()  # who uses the GPUs
+    leaving: frozenset[str] = frozenset()  # as in `NodeFacts`
 
 
 def failure(faults: Mapping[str, Fault]) -> Outcome:

@@ -299,3 +299,16 @@ def test_a_gpu_that_answers_again_leaves_nvidia_only_after_the_plugin(make_node)
     rig.host.mend(silent)
     until(rig, spec, "StoppingPlugin")
     assert silent in on(rig, "nvidia")
+
+
+@slow
+def test_a_gpu_that_returns_to_the_bus_leaves_nvidia_before_it_is_trusted(make_node):
+    rig, spec = make_node("pcie-l40s"), split(1, None)
+    rig.serve(spec)
+    gone = on(rig, "vfio-pci")[0]
+    rig.host.remove_from_bus(gone)
+    rig.serve(spec)
+    rig.host.mend(gone)
+    assert gone in on(rig, "nvidia")
+    rig.serve(spec)
+    assert (gone in on(rig, "vfio-pci"), rig.seen.gpus[gone].state, is_open(rig)) == (True, "faulty", True)

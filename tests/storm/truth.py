@@ -44,6 +44,11 @@ class Truth:
         return {f"{BY_CLAIM}-x{n}": ids for n, ids in sized.items() if ids}
 
     @property
+    def lost_by_vms(self):
+        """The GPUs that left the bus under a VM. Ours lists each for that VM alone, and the kernel puts it on nvidia."""
+        return {a for vm in self.machine.vms if not vm.is_container for a in vm.addresses if a not in vm.drivers}
+
+    @property
     def for_containers(self):
         """The GPUs that our pod of NVIDIA's plugin has found."""
         pods = self.machine.kubelet.containers("device-plugin") if self.machine.powered else ()
@@ -68,7 +73,7 @@ class Truth:
         ours = {_base_and_size(resource)[0] for resource in self.offer}
         if self.machine.world.is_split and len(pods) == 1:
             # Then it is judged by GPU. One that it has found is its own until it stops, on whichever driver.
-            taken = set().union(*self.offer.values())
+            taken = set().union(*self.offer.values()) - self.lost_by_vms
             return sorted(ours | ({pods[0].process.name} if taken & self.for_containers else set()))
         return sorted({*ours, *(pod.process.name for pod in pods)})
 

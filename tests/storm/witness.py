@@ -163,6 +163,9 @@ class Witness:
                 self._allow("a bad GPU is named", _BAD_GPU, f"{gpu} of {machine.name} lacks its holder {vm.name}")
         self._check_lost_links(truth, report)
         self._check_drivers(truth)
+        if truth.offer and self._controller_can_act() and machine.world.is_split:
+            for gpu in truth.for_containers & truth.lost_by_vms - machine.broken.keys():
+                self._allow("one publisher", _BAD_GPU, f"NVIDIA's plugin has {gpu}, which is the VMs'")
         if report.get("phase") == "Ready" and truth.offer and self._controller_can_act():
             for gpu in sorted(
                 {*machine.gpus} - {*truth.held, *truth.cordoned}.union(truth.for_containers, *truth.offer.values())

@@ -68,7 +68,7 @@ class Bind(Step):
 
     def depends_on(self, node: NodeFacts) -> object:
         """While one card backs off, another may come back, be cordoned or lose its driver."""
-        return _drivers(node.inventory), set(node.ruled_out), node.cordons, node.for_containers
+        return _drivers(node.inventory), set(node.ruled_out), node.cordons, node.for_containers, node.leaving
 
 
 class Recover(Step):
@@ -98,7 +98,7 @@ def _to_bind(node: NodeFacts) -> list[str]:
         silent = any(fault.reason in _SILENT for fault in faults)
         # It would move one that answers again, though, while NVIDIA's plugin may have it.
         silent &= not (node.for_containers and unit[0].driver == "nvidia")
-        kept = silent or any(f.is_primary and f.on_vfio for f in unit)
+        kept = silent or any(f.is_primary and (f.on_vfio or f.address in node.leaving) for f in unit)
         addresses = [function.address for function in unit]
         if addresses[0] in node.for_vms:
             wanted += addresses if kept or withheld.isdisjoint(addresses) else ()

@@ -47,7 +47,8 @@ class ServeContainers(Step):
         strays = on_nvidia.intersection(node.taken) - wanted
         # A faulty GPU that cannot leave `nvidia` must not cost the containers theirs.
         unbound = [a for a in strays if a not in node.ruled_out or node.ruled_out[a].reason == Reason.IN_USE]
-        if unbound or any(fault.reason == Reason.CHANGING_SIDES for fault in node.ruled_out.values()):
+        held_back = any(fault.reason == Reason.CHANGING_SIDES for fault in node.ruled_out.values())
+        if unbound or held_back or share.gate.is_closing:
             return StepResult(Reason.CONTAINERS_WAIT.outcome("GPUs have yet to change sides."))
         partitioned = plan.primary.fabric_mode == "shared-nvswitch"
         if not sound or (partitioned and (sound != wanted or share.partition_has_failed())):

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_fabric import pci, store
-from gpu_fabric.agent.gpus import symptoms
 from gpu_fabric.agent.gpus.roster import Roster
 from gpu_fabric.agent.step import Deadline, NodeFacts, Step, StepResult, failure
 from gpu_fabric.agent.steps.publish import from_kubelet
@@ -83,17 +82,22 @@ class ChangeSides(Step):
     def __init__(self, publishing: Publishing, roster: Roster) -> None:
         self._share, self._roster = publishing.share, roster
         self._retry_at = 0.0
+        self._tried: set[str] = set()  # let go to vfio, and not seen there since
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         sound = [gpu for gpu in node.selected.gpus if gpu.address not in node.ruled_out]
         arriving = {gpu.address for gpu in sound if gpu.address in node.for_containers and gpu.driver != "nvidia"}
-        leaving = {gpu.address for gpu in sound if gpu.address not in node.for_containers and gpu.driver == "nvidia"}
+        strays = (gpu.address for gpu in node.selected.gpus if gpu.driver == "nvidia")
+        leaving = {
+            a for a in strays if a not in node.for_containers and self._roster.gpus[a].symptoms.silent_since is None
+        }
+        self._tried &= leaving
         stuck: dict[str, Fault] = {}
         # After a reboot, a GPU of a new share can be on nvidia although a VM's pod still has it.
         arriving |= {address for address in node.for_containers if self._share.vms_on([address])}
         for_vms = self._wait_for_vms(arriving)
         try:
-            stuck = self._stuck(node, leaving)
+            stuck = self._stuck(node)
             leaving -= stuck.keys()
             # VMs are awaited first, so that containers go on being served for as long as possible.
             wait = for_vms if for_vms and self._share.gate.is_open else self._wait_for_containers(node, leaving)
@@ -106,15 +110,17 @@ class ChangeSides(Step):
         held_back = {a: Fault(Reason.CHANGING_SIDES, f"{a} is about to change sides.") for a in waiting}
         new = {address: fault for address, fault in stuck.items() if not node.excuses(address, fault.reason)}
         result = wait or for_vms or StepResult(failure(new) if new else Reason.SIDES_SETTLED.outcome())
-        return replace(result, ruled_out=held_back | stuck, goes_on=True)
+        let_go = frozenset() if wait else frozenset(leaving)
+        self._tried |= let_go
+        return replace(result, ruled_out=held_back | stuck, goes_on=True, leaving=let_go)
 
-    def _stuck(self, node: NodeFacts, leaving: Collection[str]) -> dict[str, Fault]:
+    def _stuck(self, node: NodeFacts) -> dict[str, Fault]:
         """The GPUs that failed to leave `nvidia`. A new try stops the plugin, so it is seldom made."""
-        now, known = node.host.clock.monotonic(), {address: self._roster.gpus[address] for address in leaving}
+        now, known = node.host.clock.monotonic(), {address: self._roster.gpus[address] for address in self._tried}
         stuck = {
             address: Fault(gpu.reason, gpu.message or "")
             for address, gpu in known.items()
-            if gpu.state == "faulty" and gpu.reason and gpu.reason not in symptoms.REASONS
+            if gpu.state == "faulty" and gpu.reason
         }
         if not self._share.gate.is_open:
             self._retry_at = now + RETRY_SECONDS
