@@ -45,7 +45,7 @@ class Truth:
 
     @property
     def lost_by_vms(self):
-        """The GPUs that left the bus under a VM. Ours lists each for that VM alone, and the kernel puts it on nvidia."""
+        """The GPUs that left the bus under a VM. Ours lists each for that VM alone. It comes back on nvidia."""
         return {a for vm in self.machine.vms if not vm.is_container for a in vm.addresses if a not in vm.drivers}
 
     @property
