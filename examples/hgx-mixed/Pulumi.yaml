@@ -1,4 +1,4 @@
-# Needs boards of eight GPUs, which have NVSwitches, and NVIDIA's runtime under the RuntimeClass nvidia.
+# Needs boards of eight GPUs, which have NVSwitches, and NVIDIA's Container Toolkit as the RuntimeClass nvidia.
 name: hgx-mixed
 description: HGX nodes that give four GPUs to containers and four to KubeVirt VMs.
 runtime:

@@ -27,7 +27,7 @@ class LabNode:
         self._api = api
         self._host = host
         self._stale = threading.Event()
-        self._closed = False
+        self.closed = threading.Event()
         self._published: set[str] = set()
         self._dra = DraManager(host.root, Clock(), self._wipe_slices) if host else None
         self.devices = self._new_device_manager()
@@ -71,7 +71,7 @@ class LabNode:
         self._stale.set()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed.set()
         self._stale.set()
         self.online.set()
         if self.devices:
@@ -85,9 +85,8 @@ class LabNode:
         return devices
 
     def _find_drivers(self) -> None:
-        while self._dra and self.online.wait() and not self._closed:
+        while self._dra and self.online.wait() and not self.closed.wait(_SYNC_SECONDS):
             self._dra.sync()
-            time.sleep(_SYNC_SECONDS)
 
     def _wipe_slices(self, driver: str | None) -> bool:
         selector = f"spec.nodeName={self.name}" + (f",spec.driver={driver}" if driver else "")
@@ -103,7 +102,7 @@ class LabNode:
         return {"conditions": [ready], "nodeInfo": {"bootID": self._host.boot_id() if self._host else "none"}}
 
     def _report_devices(self) -> None:
-        while self._stale.wait() and self.online.wait() and not self._closed and self.devices:
+        while self._stale.wait() and self.online.wait() and not self.closed.is_set() and self.devices:
             self._stale.clear()
             counts = {"capacity": self.devices.capacity(), "allocatable": self.devices.allocatable()}
             self._published |= counts["capacity"].keys()

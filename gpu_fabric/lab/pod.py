@@ -161,7 +161,8 @@ class Pod:
         while self.node.devices and self._await_node():
             with contextlib.suppress(ClaimError):
                 return self.node.devices.unprepare(self.obj)
-            time.sleep(_RETRY_SECONDS)
+            if self.node.closed.wait(_RETRY_SECONDS):
+                break
         return None
 
     def _prepare(self) -> None:
@@ -281,13 +282,13 @@ class Pod:
 
     def _ask(self, request: Callable[[], _T], *, while_ending: bool = False) -> _T:
         """Tries again for as long as the API server is away."""
-        while self._powered:
+        while self._powered and not self.node.closed.is_set():
             try:
                 return request()
             except ApiError as error:
                 if error.code in (404, 409) and while_ending:
                     break
-                time.sleep(_RETRY_SECONDS) if while_ending else self._pause(_RETRY_SECONDS)
+                self.node.closed.wait(_RETRY_SECONDS) if while_ending else self._pause(_RETRY_SECONDS)
         raise _EndedError
 
     def _pause(self, seconds: float) -> None:

@@ -35,8 +35,9 @@ def lab():
             host = running.add_node(name, machine, pool.node_selector, nvidia_driver=installed).host
             if image := pool.node_image:
                 host.path("etc/os-release").write_text(OS_RELEASE.get(image.os, f"ID={image.os}"))
-        runtime = {"metadata": {"name": "kata-qemu-nvidia-gpu"}, "handler": "kata-qemu-nvidia-gpu"}
-        running.api.create({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **runtime})
+        for handler in ("kata-qemu-nvidia-gpu", "nvidia"):
+            runtime = {"metadata": {"name": handler}, "handler": handler}
+            running.api.create({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **runtime})
         apply_cluster(running, [pool.to_data() for pool in POOLS.values()])
         yield running
 

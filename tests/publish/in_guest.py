@@ -11,6 +11,7 @@ from gpu_fabric.host import Host
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.publish.node import Publishing
+from gpu_fabric.publish.publisher import Usable
 from gpu_fabric.spec import PoolSpec
 
 
@@ -29,7 +30,7 @@ def grant_everything():
     keys = {"workload": "kata", "devicePlugin": {"resourceName": "example.com/gpu"}}
     group = resolve(PoolSpec.parse({"name": "mixed", "nodeSelector": {"pool": "mixed"}, **keys})).primary
     deadline = time.monotonic() + 120
-    while not (outcome := plugin.serve(group, inventory, groups, None, accepting=True)).done:
+    while not (outcome := plugin.serve(group, Usable(inventory, groups, None), accepting=True)).done:
         assert time.monotonic() < deadline, outcome
     admitted = [
         kubelet.admit(_pod(f"{resource}-{n}", {resource: 1}))

@@ -25,6 +25,7 @@ _CALM_SECONDS = (10, 120)
 _DURATIONS = ((0, 5), (5, 60), (100, 130))
 _START_SECONDS = 60
 _NOTICE_SECONDS = 30  # for the last fault to show, or the offer might only seem full
+_RELEASE_SECONDS = 10  # a held GPU counts as offered until the agent has seen its VM end
 _CONVERGENCE_SECONDS = 1800  # a GPU that has failed again and again is held back for long
 _DESTROY_SECONDS = 120
 _SHOWN_STEPS = 60
@@ -93,6 +94,7 @@ class Storm:
         for machine in world.machines:
             for vm in list(machine.vms):
                 machine.end_vm(vm)
+        self._scheduler.sleep(_RELEASE_SECONDS)
         self._await("convergence", self._shortfall, _CONVERGENCE_SECONDS)
         for machine in world.machines:
             try:

@@ -1,1 +1,1 @@
-customization: {}
+../own-dra/rtx.schematic.yaml
