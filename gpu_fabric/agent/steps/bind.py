@@ -30,7 +30,8 @@ class Bind(Step):
 
     def apply(self, plan: NodePlan, node: NodeFacts) -> StepResult:
         ours = plan.primary.binder == "agent"
-        wanted, lent = (_to_bind(node), _to_lend(node)) if ours else ([], [])
+        wanted = _to_bind(node) if ours else []
+        lent = _to_lend(node, staying=wanted) if ours else []
         selection = _selection(wanted, plan) if wanted else None
         last, found = self._clean_run, (selection, _drivers(node.inventory))
         if last and last[0] == found and not lent and self._binder.is_recorded(node.inventory, wanted):
@@ -107,8 +108,7 @@ def _to_bind(node: NodeFacts) -> list[str]:
     return wanted
 
 
-def _to_lend(node: NodeFacts) -> list[str]:
-    staying = _to_bind(node)
+def _to_lend(node: NodeFacts, staying: Collection[str]) -> list[str]:
     return [a for a in _off_nvidia(node.inventory, node.for_containers) if a not in staying and a not in node.ruled_out]
 
 
