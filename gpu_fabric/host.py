@@ -40,6 +40,7 @@ class Host:
     def __init__(self, root: Path | str = "/") -> None:
         self.root = Path(root).absolute()
         self.clock = Clock()
+        self.kubelet_dir = "/var/lib/kubelet"  # the kubelet's --root-dir, as the machine itself sees it
         self._prefix = str(self.root).rstrip("/") + "/"
         self.may_fork = False  # has no effect; kept for the programs that set it
         self._worker: socket.socket | None = None

@@ -17,6 +17,8 @@ class Problem:
     path: KeyPath
     message: str
     given: object = None
+    name: str = ""
+    """By which a warning can be accepted. Without one, its key serves."""
 
     def under(self, *prefix: str | int) -> "Problem":
         return replace(self, path=(*prefix, *self.path))
@@ -25,7 +27,7 @@ class Problem:
         return replace(self, given=None)
 
     def __str__(self) -> str:
-        where = _format_path(self.path)
+        where = format_path(self.path)
         if self.given is not None:
             where += f" = {_quote(self.given)}"
         return f"{where}: {self.message}" if where else self.message
@@ -45,7 +47,7 @@ class SpecError(Exception):
         super().__init__("\n".join([f"{heading}:", *lines]))
 
 
-def _format_path(path: KeyPath) -> str:
+def format_path(path: KeyPath) -> str:
     text = ""
     for part in path:
         if isinstance(part, str) and part.isidentifier():

@@ -7,8 +7,10 @@ from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.guest import vm
 from gpu_fabric.manifests.guest.pool import pool_output
 from gpu_fabric.manifests.installation import objects as installation
+from gpu_fabric.manifests.quota import quota_objects
 from gpu_fabric.spec.cluster import Installation
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
+from gpu_fabric.spec.quota import QuotaSpec
 from gpu_fabric.spec.standalone import StandalonePool
 
 Row = tuple[str, str, str]
@@ -49,6 +51,7 @@ def by_component() -> dict[str, list[Row]]:
                 ("with `monitoring.dashboard`", cluster(monitoring={"dashboard": True})),
             ),
             ("pool-<pool's name>", "GpuPool component", "for each pool"),
+            ("quota-<namespace>", "GpuQuota component", "for each quota"),
         ],
         "GpuPool": [
             *_rows(
@@ -56,6 +59,7 @@ def by_component() -> dict[str, list[Row]]:
                 ("in a VM pool with the device plugin", pool(workload="kata")),
                 ("in a `kubevirt` pool with the device plugin", pool()),
                 ("in a `container` pool with NVIDIA's device plugin", pool(workload="container")),
+                ("with `wholeBoard`", pool(wholeBoard=True)),
             ),
             ("status", "GpuPool, read", _STATUS),
             ("fabric", "FabricManagerPolicy component", "with `fabricManager`"),
@@ -69,7 +73,14 @@ def by_component() -> dict[str, list[Row]]:
             *_rows(dra(), ("with `standardDeviceClasses`", dra(standardDeviceClasses=True))),
             *alone("DraDriver"),
         ],
-        "GpuVirtualMachine": _rows(machine(), ("on a DRA pool", machine(**_BY_DRA))),
+        "GpuQuota": [
+            *_rows(quota_objects(QuotaSpec.parse({"namespace": "tenant", "gpus": {}}), {})),
+            ("pool-<pool's name>", "GpuPool, read", "on its own, for each pool that it names"),
+        ],
+        "GpuVirtualMachine": [
+            *_rows(machine(), ("on a DRA pool", machine(**_BY_DRA))),
+            ("ssh-keys", "Secret", "with `sshKeys`"),
+        ],
     }
 
 

@@ -18,6 +18,7 @@ from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.base.openapi import structural_schema
 from gpu_fabric.spec.guest.pool import PoolOutput
 from gpu_fabric.spec.guest.vm import VirtualMachineSpec
+from gpu_fabric.spec.quota import QuotaSpec
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
 
 Schema = dict[str, Any]
@@ -27,6 +28,7 @@ MODEL_BY_COMPONENT: dict[type, type[Model]] = {
     components.GpuPool: StandalonePool,
     components.FabricManagerPolicy: StandalonePolicy,
     components.DraDriver: StandaloneDraDriver,
+    components.GpuQuota: QuotaSpec,
     components.GpuVirtualMachine: VirtualMachineSpec,
 }
 
@@ -61,6 +63,11 @@ class Key:
         return self.model is PoolOutput
 
     @property
+    def is_free_form(self) -> bool:
+        """A mapping in another project's terms, which is passed on whole."""
+        return self.schema.get("type") == "object" and "x-kubernetes-preserve-unknown-fields" in self.schema
+
+    @property
     def children(self) -> list["Key"]:
         return keys_of(self.model, self.path) if self.model and not self.opaque else []
 
@@ -87,19 +94,20 @@ def type_name(model: type[Model]) -> str:
 
 def outputs_of(component: type) -> dict[str, tuple[Any, str]]:
     """The type of each output's value, and its docstring."""
-    outputs = {}
-    for owner in component.__mro__:
-        if owner.__module__.startswith(components.__name__):
-            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-            assert isinstance(definition, ast.ClassDef)
-            for first, second in itertools.pairwise(definition.body):
-                if isinstance(first, ast.AnnAssign) and not (name := ast.unparse(first.target)).startswith("_"):
-                    assert isinstance(second, ast.Expr), f"{name} needs a docstring"
-                    outputs[name] = (
-                        get_args(inspect.get_annotations(owner)[name])[0],
-                        one_line(ast.literal_eval(second.value)),
-                    )
-    return outputs
+    ours = (owner for owner in component.__mro__ if owner.__module__.startswith(components.__name__))
+    return {name: (get_args(kind)[0], about) for owner in ours for name, (kind, about) in attributes_of(owner).items()}
+
+
+def attributes_of(owner: type) -> dict[str, tuple[Any, str]]:
+    """The annotation and the docstring of each public attribute that a class declares."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    assert isinstance(definition, ast.ClassDef)
+    attributes = {}
+    for first, second in itertools.pairwise(definition.body):
+        if isinstance(first, ast.AnnAssign) and not (name := ast.unparse(first.target)).startswith("_"):
+            assert isinstance(second, ast.Expr), f"{name} needs a docstring"
+            attributes[name] = inspect.get_annotations(owner)[name], one_line(ast.literal_eval(second.value))
+    return attributes
 
 
 def one_line(text: str | None) -> str:

@@ -2,13 +2,15 @@
 
 import json
 import re
-from typing import Any, get_origin
+from typing import Any, NotRequired, get_args, get_origin, is_typeddict
 
 from gpu_fabric import __version__
 from pulumi_gpu_fabric._component import PACKAGE
-from tools.keys import MODEL_BY_COMPONENT, Key, Schema, keys_of, one_line, outputs_of, type_name
+from tools.keys import MODEL_BY_COMPONENT, Key, Schema, attributes_of, keys_of, one_line, outputs_of, type_name
 
 _ANY = {"$ref": "pulumi.json#/Any"}
+# They were released so. A type would break programs in Go, and paths in Pulumi YAML such as status.hgx.phase.
+_UNTYPED = ("pools", "pool", "status")
 
 
 def render() -> Schema:
@@ -21,7 +23,9 @@ def render() -> Schema:
             "description": one_line(component.__doc__),
             "inputProperties": {key.name: _property(key, "", types) for key in keys},
             "requiredInputs": [key.name for key in keys if key.required],
-            "properties": {name: _output(kind) | {"description": about} for name, (kind, about) in outputs.items()},
+            "properties": {
+                name: _output(name, kind, types) | {"description": about} for name, (kind, about) in outputs.items()
+            },
             "required": list(outputs),
         }
     return {
@@ -53,7 +57,7 @@ def _property(key: Key, owner: str, types: Schema) -> Schema:
 
 
 def _type(key: Key, schema: Schema, owner: str, types: Schema) -> Schema:
-    if key.opaque:
+    if key.opaque or key.is_free_form:
         return dict(_ANY)
     result: Schema
     if "properties" in schema:
@@ -95,10 +99,26 @@ def _pascal(text: str) -> str:
     return "".join(word[0].upper() + word[1:] for word in text.split("-"))
 
 
-def _output(kind: Any) -> Schema:
-    # Pulumi YAML cannot follow a path such as status.hgx.phase into a map's typed values.
-    return (
-        {"type": "object", "additionalProperties": _ANY}
-        if get_origin(kind) is dict
-        else {"type": {str: "string"}[kind]}
-    )
+def _output(name: str, kind: Any, types: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": _ANY} if name in _UNTYPED else _of_annotation(kind, types)
+
+
+def _of_annotation(kind: Any, types: Schema) -> Schema:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is NotRequired:
+        return _of_annotation(parts[0], types)
+    if origin in (dict, list):
+        container, key = ("object", "additionalProperties") if origin is dict else ("array", "items")
+        return {"type": container, key: _of_annotation(parts[-1], types)}
+    if not is_typeddict(kind):
+        return dict(_ANY) if kind is Any else {"type": {str: "string", int: "integer", bool: "boolean"}[kind]}
+    attributes = attributes_of(kind)
+    definition = {
+        "type": "object",
+        "description": one_line(kind.__doc__),
+        "properties": {
+            name: _of_annotation(each, types) | {"description": about} for name, (each, about) in attributes.items()
+        },
+        "required": [name for name in attributes if name in kind.__required_keys__],
+    }
+    return _define(kind.__name__, definition, types)

@@ -5,11 +5,14 @@ import types
 import typing
 from typing import Annotated, Literal, get_args, get_origin
 
+from pydantic import JsonValue
+
 from gpu_fabric.spec import ClusterSpec
 from gpu_fabric.spec.base.marks import marks_of
 from gpu_fabric.spec.base.model import Model
 from gpu_fabric.spec.guest.pool import PoolOutput
 from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
+from gpu_fabric.spec.quota import QuotaSpec
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
 from tools.keys import one_line, type_name
 
@@ -18,6 +21,7 @@ _ROOTS: dict[type[Model], str] = {
     StandalonePool: "GpuPoolArgs",
     StandalonePolicy: "FabricManagerPolicyArgs",
     StandaloneDraDriver: "DraDriverArgs",
+    QuotaSpec: "GpuQuotaArgs",
     VirtualMachineSpec: "GpuVirtualMachineArgs",
     KataPodSpec: "KataPodArgs",
 }
@@ -41,7 +45,7 @@ def render() -> str:
             text = type_for(field.annotation, (*path, key), plain)
             text = text if plain else f"Input[{text}]"
             # At the top level a required key may come either in `args` or as a keyword.
-            lines += [f"    {key}: {f'Required[{text}]' if field.is_required() and path else text}"]
+            lines += [f"    {key}: {f'Required[{text}]' if field.is_required() and model not in _ROOTS else text}"]
             lines += [_docstring(field.description)]
         classes.setdefault(name, "\n".join(lines))
         return name
@@ -58,6 +62,8 @@ def render() -> str:
             item = type_for(parts[1 if origin is dict else 0], path, plain)
             item = item if plain else f"Input[{item}]"
             return f"Mapping[str, {item}]" if origin is dict else f"Sequence[{item}]"
+        if annotation is JsonValue:
+            return "Any"
         if annotation is PoolOutput:  # passed on whole
             return "Mapping[str, Any]"
         if isinstance(annotation, type) and issubclass(annotation, Model):

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, get_origin
+from typing import Any
 
 import click
 
@@ -131,6 +131,8 @@ def _key_row(key: Key, with_cost: bool) -> tuple[str, ...]:
 def _type(key: Key, schema: Schema) -> str:
     if key.opaque:
         return "[a pool's output](#a-pools-output)"
+    if key.is_free_form:
+        return "map"
     if "properties" in schema:
         return _link(".".join(key.path))
     if "enum" in schema:
@@ -154,7 +156,7 @@ def _limit(schema: Schema) -> str:
 def _outputs() -> Iterator[str]:
     yield "## Outputs"
     rows = [
-        (component.__name__, f"`{name}`", "map" if get_origin(kind) is dict else "text", about)
+        (component.__name__, f"`{name}`", "text" if kind is str else "map", about)
         for component in MODEL_BY_COMPONENT
         for name, (kind, about) in outputs_of(component).items()
     ]

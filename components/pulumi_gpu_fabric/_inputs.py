@@ -2,15 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import pulumi
 
+from gpu_fabric.manifests.common import Object
 from gpu_fabric.problems import KeyPath
 from gpu_fabric.spec import Problem, SpecError
 from gpu_fabric.spec.base.marks import OUTPUT, PLACEHOLDER, MaybeOutput, marks_at, must_be_plain
 from gpu_fabric.spec.base.model import Model, fold
+from pulumi_gpu_fabric import _warnings
+from pulumi_gpu_fabric._objects import Objects, with_outputs
 
 M = TypeVar("M", bound=Model)
 T = TypeVar("T")
@@ -82,13 +85,32 @@ class Arguments(Generic[M]):
 
         return pulumi.Output.all(*outputs.values()).apply(resolve)
 
-    def warn(self, warnings: Callable[[M], Iterable[Problem]], resource: pulumi.Resource) -> None:
+    def render(self, function: Callable[[M], Objects], *, only: Iterable[str] | None = None) -> dict[str, Object]:
+        """The objects that `function` makes of the real arguments. `only` is as in `derive`."""
+        real = self.derive(function, only=only)
+        if isinstance(real, pulumi.Output):
+            return with_outputs(function(self.provisional), function(self.alternative), real)
+        return dict(real)
+
+    async def as_far_as_known(self) -> M | None:
+        """The arguments with placeholders for what a preview does not know. None if a rule would read one of those."""
+        known = {path: await each.future() for path, each in self._outputs.items() if await each.is_known()}
+        if self._rules_read(self._outputs.keys() - known.keys()):
+            return None
+        try:
+            return self._model.parse(self._filled(known))
+        except SpecError:  # `derive` reports it
+            return None
+
+    def warn(
+        self, warnings: Callable[[M], Iterable[Problem]], accepted: Collection[str], resource: pulumi.Resource
+    ) -> None:
         """Log each warning, as soon as the values that it depends on are known."""
         pending = self._rules_read(self._outputs)
 
         def log(model: M) -> None:
-            for warning in warnings(model):
-                pulumi.log.warn(str(warning.without_value() if pending else warning), resource)
+            found = [warning.without_value() if pending else warning for warning in warnings(model)]
+            _warnings.of_declaration(found, accepted, resource)
 
         self.derive(log, only=None if pending else ())
 

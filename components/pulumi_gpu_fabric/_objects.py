@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pulumi
@@ -13,7 +13,6 @@ from gpu_fabric.manifests.cluster import stage
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import DeploymentOptions
-from pulumi_gpu_fabric._inputs import Arguments, M
 
 Objects = Mapping[str, Object]
 
@@ -46,16 +45,6 @@ def provider_of(resource: pulumi.Resource) -> pulumi.ProviderResource | None:
 def only_renders(component: pulumi.Resource) -> bool:
     """Whether the default provider serves the component and only writes files. An explicit one hides its settings."""
     return provider_of(component) is None and bool(pulumi.Config("kubernetes").get("renderYamlToDirectory"))
-
-
-def render(
-    arguments: Arguments[M], function: Callable[[M], Objects], *, only: Iterable[str] | None = None
-) -> dict[str, Object]:
-    """The objects that `function` makes of the real arguments. `only` is as in `Arguments.derive`."""
-    real = arguments.derive(function, only=only)
-    if isinstance(real, pulumi.Output):
-        return with_outputs(function(arguments.provisional), function(arguments.alternative), real)
-    return dict(real)
 
 
 def with_outputs(provisional: Objects, alternative: Objects, real: pulumi.Output[Objects]) -> dict[str, Object]:
@@ -94,11 +83,13 @@ def create(
     options: DeploymentOptions,
     *,
     after: pulumi.Input[Sequence[pulumi.Resource]] = (),
+    workloads_after: pulumi.Input[Sequence[pulumi.Resource]] = (),
     awaited: bool = False,
     secret: bool = False,
 ) -> dict[str, KubeObject]:
     """Children named `<prefix>-<role>`, each depending on `after` and on those of earlier stages.
 
+    DaemonSets and our own kinds also depend on `workloads_after`.
     With `awaited`, Pulumi waits for the object of our own kinds to stop changing. With `secret`, its status is secret.
     """
     timeout = f"{options.timeout_seconds}s"
@@ -107,9 +98,10 @@ def create(
         ours = obj["apiVersion"] == names.API_VERSION
         annotations = obj["metadata"].get("annotations", {}) | _pulumi_annotations(obj, options, awaited)
         metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
+        earlier = [created[other] for other in created if stage(objects[other]) < stage(obj)]
         opts = pulumi.ResourceOptions(
             parent=parent,
-            depends_on=joined(after, [created[other] for other in created if stage(objects[other]) < stage(obj)]),
+            depends_on=joined(joined(after, workloads_after if ours or obj["kind"] == "DaemonSet" else ()), earlier),
             custom_timeouts=pulumi.CustomTimeouts(create=timeout, update=timeout, delete=timeout),
             additional_secret_outputs=["status"] if secret and ours else None,
         )

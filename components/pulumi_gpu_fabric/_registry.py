@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import pulumi
 
@@ -21,6 +22,8 @@ class _Declared:
 class _Program:
     titles: dict[tuple[object, str, str], str] = field(default_factory=dict)
     declared: list[_Declared] = field(default_factory=list)
+    said: set[tuple[str, str]] = field(default_factory=set)
+    to_preview: dict[object, list[Any]] = field(default_factory=dict)
 
 
 _by_stack: weakref.WeakKeyDictionary[pulumi.Resource, _Program] = weakref.WeakKeyDictionary()
@@ -35,15 +38,25 @@ def _program() -> _Program:
     return _by_stack.setdefault(stack, _Program()) if stack else _Program()
 
 
-def declare(component: pulumi.Resource, title: str, kind: str, pool: str) -> None:
-    titles, key = _program().titles, (provider_of(component), pool, kind)
+def said() -> set[tuple[str, str]]:
+    """The name and the text of each warning that has been given."""
+    return _program().said
+
+
+def to_preview() -> dict[object, list[Any]]:
+    """By provider, the components whose effect on live nodes has yet to be planned."""
+    return _program().to_preview
+
+
+def declare(component: pulumi.Resource, title: str, kind: str, name: str, of: str = "pool") -> None:
+    titles, key = _program().titles, (provider_of(component), name, kind)
     if key in titles:
-        raise declared_twice(kind, pool, titles[key], title)
+        raise declared_twice(kind, name, titles[key], title, of)
     titles[key] = title
 
 
-def declared_twice(kind: str, pool: str, first: str, second: str) -> pulumi.RunError:
-    return pulumi.RunError(f"the {kind} of pool {pool} is declared twice, by {first} and by {second}; keep one")
+def declared_twice(kind: str, name: str, first: str, second: str, of: str = "pool") -> pulumi.RunError:
+    return pulumi.RunError(f"the {kind} of {of} {name} is declared twice, by {first} and by {second}; keep one")
 
 
 def record(resource: KubeObject, pool: pulumi.Input[str] | None = None, *, attachment: bool = False) -> None:

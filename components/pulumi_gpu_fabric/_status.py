@@ -11,7 +11,7 @@ from gpu_fabric.api.views.pool import ATTACHMENT_KEYS
 from gpu_fabric.manifests.common import Object
 from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.support import table as support
-from pulumi_gpu_fabric import _objects
+from pulumi_gpu_fabric import _objects, _warnings
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def read(
             return both
         return look("status-again", created.id.apply(lambda id_: asyncio.sleep(_SECONDS_TO_NOTICE, id_)))
 
-    checked = look("status", created.id).apply(confirmed).apply(lambda both: _check(component, kind, *both))
+    checked = look("status", created.id).apply(confirmed).apply(lambda both: _check(component, kind, options, *both))
     return pulumi.Output.unsecret(checked)
 
 
@@ -65,7 +65,9 @@ def _is_mended_elsewhere(kind: str, error: str) -> bool:
     return row is not None and row.key.partition(".")[0] != ATTACHMENT_KEYS.get(kind)
 
 
-def _check(component: pulumi.Resource, kind: str, metadata: Object | None, status: Object | None) -> Object:
+def _check(
+    component: pulumi.Resource, kind: str, options: DeploymentOptions, metadata: Object | None, status: Object | None
+) -> Object:
     metadata, status = metadata or {}, status or {}
     subject = f"{kind} {metadata.get('name')}"
     elsewhere = [error for error in status.get("errors", ()) if _is_mended_elsewhere(kind, error)]
@@ -75,8 +77,8 @@ def _check(component: pulumi.Resource, kind: str, metadata: Object | None, statu
             "it is being deleted, after a destroy that did not finish, and a deletion cannot be taken back. Stop the "
             "workloads that it waits for (`gpu-fabric status`), let it go, then run `pulumi up --refresh`"
         ]
-    for warning in (*elsewhere, *status.get("warnings", ())):
-        pulumi.log.warn(f"{subject}: {warning}", component)
+    pool = str(metadata.get("name")).partition(".")[0]
+    _warnings.of_status(pool, (*elsewhere, *status.get("warnings", ())), options.accept_warnings, component)
     if errors:
         message = "\n".join([f"{subject} has failed:", *(f"  - {error}" for error in errors)])
         if not pulumi.runtime.is_dry_run():

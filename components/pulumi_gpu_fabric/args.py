@@ -9,6 +9,7 @@ __all__ = [
     "ControllerArgs",
     "DevicePluginArgs",
     "DeviceSelectionArgs",
+    "DiskArgs",
     "DraArgs",
     "DraDriverArgs",
     "DriverArgs",
@@ -17,10 +18,12 @@ __all__ = [
     "FailureModesArgs",
     "GpuPassthroughClusterArgs",
     "GpuPoolArgs",
+    "GpuQuotaArgs",
     "GpuVirtualMachineArgs",
     "KataPodArgs",
     "KubeVirtArgs",
     "MonitoringArgs",
+    "NetworkArgs",
     "NodeImageArgs",
     "PoolArgs",
     "TolerationArgs",
@@ -49,7 +52,7 @@ class MonitoringArgs(TypedDict, total=False):
     """Objects for the Prometheus Operator and Grafana. The pods serve /metrics either way."""
 
     alerts: bool
-    """Create a PodMonitor and a PrometheusRule. Their CRDs must be installed."""
+    """Create a PodMonitor and a PrometheusRule. Without their CRDs, use `gpu-fabric monitoring` instead."""
     dashboard: bool
     """Create a ConfigMap that Grafana's sidecar loads as a dashboard."""
     labels: Input[Mapping[str, Input[str]]]
@@ -229,6 +232,9 @@ class PoolArgs(TypedDict, total=False):
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
     container_gpus: int | None
     """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
+    whole_board: bool | None
+    """On HGX boards: admit only requests for all 8 GPUs, in full passthrough with every NVSwitch. Unset means
+    off."""
     max_unavailable: Input[int]
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Input[int]
@@ -247,6 +253,17 @@ class PoolArgs(TypedDict, total=False):
     """Publishing through a DRA driver."""
 
 
+class GpuQuotaArgs(TypedDict, total=False):
+    """How many GPUs of which pools one namespace may have."""
+
+    namespace: Input[str]
+    """The tenant's namespace, which must exist."""
+    gpus: Mapping[str, int]
+    """By pool name, how many GPUs its pods and claims may ask for in all. Every other pool is closed to it."""
+    sizes: Sequence[int] | None
+    """How many GPUs one VM, pod or claim may have. Unset means any number."""
+
+
 class GpuPassthroughClusterArgs(TypedDict, total=False):
     """The arguments of GpuPassthroughCluster, and the content of a cluster file."""
 
@@ -256,6 +273,13 @@ class GpuPassthroughClusterArgs(TypedDict, total=False):
     """Names of image pull Secrets in that namespace."""
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
+    registry_mirror: Input[str | None]
+    """A registry, with or without a path, for every image that is a default of ours or names no registry itself."""
+    kubelet_dir: Input[str]
+    """The kubelet's `--root-dir`. k0s has /var/lib/k0s/kubelet, MicroK8s
+    /var/snap/microk8s/common/var/lib/kubelet."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     wait: Literal["ready", "accepted"]
     """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
@@ -270,6 +294,8 @@ class GpuPassthroughClusterArgs(TypedDict, total=False):
     """Alert rules and a dashboard, both off by default."""
     pools: Sequence[PoolArgs]
     """The pools. More can be added from other stacks."""
+    quotas: Sequence[GpuQuotaArgs]
+    """Tenants' shares of those pools, each as GpuQuota takes it."""
 
 
 class GpuPoolArgs(TypedDict, total=False):
@@ -283,6 +309,9 @@ class GpuPoolArgs(TypedDict, total=False):
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
     container_gpus: int | None
     """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
+    whole_board: bool | None
+    """On HGX boards: admit only requests for all 8 GPUs, in full passthrough with every NVSwitch. Unset means
+    off."""
     max_unavailable: Input[int]
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Input[int]
@@ -305,6 +334,13 @@ class GpuPoolArgs(TypedDict, total=False):
     """Names of image pull Secrets in that namespace."""
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
+    registry_mirror: Input[str | None]
+    """A registry, with or without a path, for every image that is a default of ours or names no registry itself."""
+    kubelet_dir: Input[str]
+    """The kubelet's `--root-dir`. k0s has /var/lib/k0s/kubelet, MicroK8s
+    /var/snap/microk8s/common/var/lib/kubelet."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     wait: Literal["ready", "accepted"]
     """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
@@ -336,6 +372,13 @@ class FabricManagerPolicyArgs(TypedDict, total=False):
     """Names of image pull Secrets in that namespace."""
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
+    registry_mirror: Input[str | None]
+    """A registry, with or without a path, for every image that is a default of ours or names no registry itself."""
+    kubelet_dir: Input[str]
+    """The kubelet's `--root-dir`. k0s has /var/lib/k0s/kubelet, MicroK8s
+    /var/snap/microk8s/common/var/lib/kubelet."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     wait: Literal["ready", "accepted"]
     """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
@@ -369,6 +412,13 @@ class DraDriverArgs(TypedDict, total=False):
     """Names of image pull Secrets in that namespace."""
     image_pull_policy: Input[Literal["IfNotPresent", "Always", "Never"]]
     """When the kubelet pulls the images."""
+    registry_mirror: Input[str | None]
+    """A registry, with or without a path, for every image that is a default of ours or names no registry itself."""
+    kubelet_dir: Input[str]
+    """The kubelet's `--root-dir`. k0s has /var/lib/k0s/kubelet, MicroK8s
+    /var/snap/microk8s/common/var/lib/kubelet."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     wait: Literal["ready", "accepted"]
     """Whether `pulumi up` waits for the nodes and checks them, or returns once the API server has the objects."""
     timeout_seconds: int
@@ -392,6 +442,30 @@ class TolerationArgs(TypedDict, total=False):
     """How long a NoExecute taint is put up with. Unset means for ever."""
 
 
+class DiskArgs(TypedDict, total=False):
+    """A further disk: a new and empty one, or an existing volume claim."""
+
+    name: Required[str]
+    """The disk's name. The guest sees it as /dev/disk/by-id/virtio-NAME."""
+    size: Input[str | None]
+    """Make an empty disk of this size, with KubeVirt's data importer. It is deleted with the VM."""
+    storage_class: Input[str | None]
+    """The StorageClass of a new disk. The default is the cluster's."""
+    claim_name: Input[str | None]
+    """An existing PersistentVolumeClaim in the VM's namespace. It outlives the VM."""
+
+
+class NetworkArgs(TypedDict, total=False):
+    """A secondary network, which Multus attaches."""
+
+    name: Required[str]
+    """The interface's name in the VM's spec."""
+    network_name: Required[Input[str]]
+    """The NetworkAttachmentDefinition, as NAME or NAMESPACE/NAME."""
+    binding: Input[Literal["bridge", "sriov"]]
+    """How the guest is connected."""
+
+
 class GpuVirtualMachineArgs(TypedDict, total=False):
     """The arguments of GpuVirtualMachine."""
 
@@ -413,6 +487,12 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     """Taints to put up with, besides the pool's."""
     pack: Input[bool | None]
     """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
+    priority_class_name: Input[str | None]
+    """The PriorityClass of its pod."""
+    affinity: Input[Mapping[str, Input[Any]] | None]
+    """An affinity, as in a pod and in Kubernetes' own spelling. The terms of `pack` are added to it."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     image: Input[str]
     """The container disk to boot. It must boot by UEFI, and install or hold NVIDIA's driver."""
     name: str | None
@@ -421,6 +501,8 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     """The VM's namespace. The default is the provider's."""
     labels: Input[Mapping[str, Input[str]]]
     """Labels for the VM and its pod, which a Service can select."""
+    annotations: Input[Mapping[str, Input[str]]]
+    """Annotations for the VM and its pod."""
     audio: Input[int]
     """How many of the cards' audio functions to attach."""
     nic_class: Input[str | None]
@@ -433,6 +515,19 @@ class GpuVirtualMachineArgs(TypedDict, total=False):
     """cloud-init user data, up to 2048 bytes. Whoever can read the VM can read it."""
     user_data_secret: Input[str | None]
     """A Secret whose key `userdata` holds the user data."""
+    ssh_keys: Input[Sequence[Input[str]]]
+    """Public keys that cloud-init gives the image's default user."""
+    disks: Input[Sequence[Input[DiskArgs]]]
+    """Further disks."""
+    networks: Input[Sequence[Input[NetworkArgs]]]
+    """Secondary networks, besides the pod network."""
+    patch: Input[Mapping[str, Input[Any]] | None]
+    """Anything else: a JSON merge patch that is applied last to the VirtualMachine's `spec`. A list replaces
+    ours."""
+    wait_until_running: bool
+    """Have `pulumi up` wait until the guest runs, and fail with the reason that `gpu-fabric explain` gives."""
+    timeout_seconds: int
+    """How long that wait lasts."""
     run_strategy: Input[Literal["Always", "RerunOnFailure", "Manual", "Halted"]]
     """When KubeVirt runs the VM. The first two try again after a failed start."""
     numa_pinning: Input[bool]
@@ -462,6 +557,12 @@ class KataPodArgs(TypedDict, total=False):
     """Taints to put up with, besides the pool's."""
     pack: Input[bool | None]
     """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
+    priority_class_name: Input[str | None]
+    """The PriorityClass of its pod."""
+    affinity: Input[Mapping[str, Input[Any]] | None]
+    """An affinity, as in a pod and in Kubernetes' own spelling. The terms of `pack` are added to it."""
+    accept_warnings: Sequence[str]
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
     image: Input[str]
     """The container's image."""
     command: Input[Sequence[Input[str]]]

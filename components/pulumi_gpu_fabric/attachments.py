@@ -1,6 +1,6 @@
 """FabricManagerPolicy and DraDriver: declared inside a pool, or on their own for a pool that exists."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
 import pulumi
@@ -15,9 +15,10 @@ from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.fabric import FabricManagerSettings
 from gpu_fabric.spec.publishing import DraSettings
 from gpu_fabric.spec.standalone import StandaloneDraDriver, StandalonePolicy, StandalonePool
-from pulumi_gpu_fabric import _inputs, _objects, _registry, _status
+from pulumi_gpu_fabric import _inputs, _objects, _preview, _registry, _status, _warnings
 from pulumi_gpu_fabric._component import Component, describe
 from pulumi_gpu_fabric.args import DraDriverArgs, FabricManagerPolicyArgs
+from pulumi_gpu_fabric.outputs import PoolDetails, PoolStatus
 
 _Standalone = StandalonePolicy | StandaloneDraDriver
 
@@ -57,9 +58,11 @@ def _problems(pool: Object) -> tuple[Problem, ...]:
 class _Attachment(Component):
     """A component that attaches settings to a pool."""
 
-    pool: pulumi.Output[dict[str, Any]]
+    pool: pulumi.Output[PoolDetails]
     """The pool with this applied, as `GpuPool.pool` gives it. Not set on an inline one."""
-    status: pulumi.Output[dict[str, Any]]
+    details: pulumi.Output[PoolDetails]
+    """The same as `pool`. In other languages than Python, this one is typed."""
+    status: pulumi.Output[PoolStatus]
     """The pool's phase, node counts and GPU count. Not set on an inline one."""
 
     _kind: str
@@ -101,9 +104,14 @@ class _Attachment(Component):
         created = children[MAIN_ROLE]
         _registry.record(created, pool_id, attachment=True)  # what this program declares next sees the pool with this
         checked = _status.read(self, name, self._kind, created, provisional, secret=secret)
-        self._finish(
-            status=checked, pool=_status.once_checked(checked, created, whole.apply(lambda both: both["pool"]))
-        )
+        details = _status.once_checked(checked, created, whole.apply(lambda both: both["pool"]))
+        self._finish(status=checked, pool=details, details=details)
+
+        async def declared() -> Iterable[Object] | None:
+            known = await real.future() if await real.is_known() else None
+            return known and known.values()
+
+        _preview.announce(self, live, declared)
 
     def _unreadable(self, title: str) -> pulumi.RunError:
         return pulumi.RunError(
@@ -134,8 +142,8 @@ class _Attachment(Component):
                 f"pool {given.pool} declares `dra` inline, which cannot follow {title}; move the policy into the "
                 "pool's `fabricManager` key, or declare the DraDriver on its own too"
             )
-        for warning in (*problems, *pool.warnings()):
-            pulumi.log.warn(str(warning.without_value() if secret else warning), self)
+        found = [warning.without_value() if secret else warning for warning in (*problems, *pool.warnings())]
+        _warnings.of_declaration(found, given.accept_warnings, self)
         return {"objects": self._objects_for(pool, given, False), "pool": describe(pool)}
 
 
@@ -180,12 +188,13 @@ class _Inline(_Attachment):
         arguments: _inputs.Arguments[StandalonePool],
         pool: pulumi.Resource,
         after: pulumi.Input[Sequence[pulumi.Resource]],
+        controller: Sequence[pulumi.Resource],
     ) -> None:
         Component.__init__(self, self._kind, name, pulumi.ResourceOptions(parent=pool))
         _registry.declare(self, f"its `{self._key}` key", self._kind, arguments.provisional.name)
-        objects = _objects.render(arguments, lambda given: self._objects_for(given, given, True))
+        objects = arguments.render(lambda given: self._objects_for(given, given, True))
         apis = _needed_apis(self, name, arguments.provisional.dra if self._settings is DraSettings else None)
-        _objects.create(self, name, objects, arguments.provisional, after=_objects.joined(after, apis))
+        _objects.create(self, name, objects, arguments.provisional, after=after, workloads_after=[*controller, *apis])
         self._finish()
 
 

@@ -1,16 +1,31 @@
 """GpuPool."""
 
-from typing import Any, Unpack
+from typing import NamedTuple, Unpack
 
 import pulumi
 
+from gpu_fabric.manifests.cluster import whole_pool
+from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.pool import MAIN_ROLE, pool_objects
 from gpu_fabric.spec import PoolSpec
 from gpu_fabric.spec.standalone import StandalonePool
-from pulumi_gpu_fabric import _inputs, _objects, _registry, _status
+from pulumi_gpu_fabric import _inputs, _objects, _preview, _registry, _status
 from pulumi_gpu_fabric._component import Component, describe
 from pulumi_gpu_fabric.args import GpuPoolArgs
 from pulumi_gpu_fabric.attachments import InlineDraDriver, InlinePolicy
+from pulumi_gpu_fabric.outputs import PoolDetails, PoolStatus
+
+
+class Foundation(NamedTuple):
+    """The children of a GpuPassthroughCluster that its pools come after.
+
+    Pulumi deletes level by level, and a resource's level is the longest chain of what it depends on. Since no pool's
+    own chain outgrows that of `installation`, all pools lie on one level, and their nodes are released side by side.
+    """
+
+    namespace: pulumi.Resource
+    controller: pulumi.Resource
+    installation: pulumi.Resource
 
 
 class GpuPool(Component):
@@ -18,9 +33,11 @@ class GpuPool(Component):
 
     name: pulumi.Output[str]
     """The pool's name, known once the pool exists."""
-    pool: pulumi.Output[dict[str, Any]]
+    pool: pulumi.Output[PoolDetails]
     """Resource names, selector, tolerations and node settings: what `GpuVirtualMachine` takes as its `pool`."""
-    status: pulumi.Output[dict[str, Any]]
+    details: pulumi.Output[PoolDetails]
+    """The same as `pool`. In other languages than Python, this one is typed."""
+    status: pulumi.Output[PoolStatus]
     """The pool's phase, node counts and GPU count when the update ended."""
 
     def __init__(
@@ -38,33 +55,43 @@ class GpuPool(Component):
         name: str,
         arguments: _inputs.Arguments[StandalonePool],
         opts: pulumi.ResourceOptions | None,
-        installation: pulumi.Resource | None = None,
+        foundation: Foundation | None = None,
         agent_revision: pulumi.Input[str] | None = None,
     ) -> None:
-        """Creates the component and its children. Only a pool that its cluster declares has an `installation`."""
+        """Creates the component and its children. Only a pool that its cluster declares has a `foundation`."""
         provisional = arguments.provisional
         description = arguments.derive(lambda pool: describe(pool.part(PoolSpec)), only=PoolSpec.model_fields)
         super().__init__("GpuPool", name, opts)
         _registry.declare(self, f"GpuPool {name!r}", "GpuPool", provisional.name)
-        if installation is None:
-            arguments.warn(PoolSpec.warnings, self)
+        if foundation is None:
+            arguments.warn(PoolSpec.warnings, provisional.accept_warnings, self)
 
         namespace = arguments.derive(lambda pool: pool.namespace, only=["namespace"])
-        before = [installation] if installation else _registry.prerequisites(self, namespace=namespace)
+        before = [foundation.namespace] if foundation else _registry.prerequisites(self, namespace=namespace)
+        controller = [foundation.controller] if foundation else []
         # They come before the pool, or its nodes would first be set up without them, and they go after it.
         attachments: list[pulumi.Resource] = []
         if provisional.fabric_manager:
-            attachments.append(InlinePolicy(f"{name}-fabric", arguments, self, before))
+            attachments.append(InlinePolicy(f"{name}-fabric", arguments, self, before, controller))
         if provisional.dra:
-            attachments.append(InlineDraDriver(f"{name}-dra", arguments, self, before))
+            attachments.append(InlineDraDriver(f"{name}-dra", arguments, self, before, controller))
 
-        objects = _objects.render(arguments, lambda pool: pool_objects(pool, pool, agent_revision))
-        after, secret = _objects.joined(before, attachments), arguments.has_outputs
-        children = _objects.create(self, name, objects, provisional, after=after, awaited=True, secret=secret)
-        created = children[MAIN_ROLE]
+        objects = arguments.render(lambda pool: pool_objects(pool, pool, agent_revision))
+        main, secret = {MAIN_ROLE: objects.pop(MAIN_ROLE)}, arguments.has_outputs
+        needs = _objects.create(self, name, objects, provisional, after=before, workloads_after=controller)
+        after = _objects.joined(before, [*attachments, *needs.values(), *(foundation or ())])
+        created = _objects.create(self, name, main, provisional, after=after, awaited=True, secret=secret)[MAIN_ROLE]
+        if foundation is None:
+
+            async def declared() -> list[Object] | None:
+                known = await arguments.as_far_as_known()
+                return whole_pool(known, known) if known else None
+
+            _preview.announce(self, created, declared)
         _registry.record(created, provisional.name)
         status = _status.read(self, name, "GpuPool", created, provisional, secret=secret)
-        self._finish(name=created.id, status=status, pool=_status.once_checked(status, created, description))
+        details = _status.once_checked(status, created, description)
+        self._finish(name=created.id, status=status, pool=details, details=details)
 
 
 class InlinePool(GpuPool):
@@ -75,7 +102,7 @@ class InlinePool(GpuPool):
         name: str,
         arguments: _inputs.Arguments[StandalonePool],
         cluster: pulumi.Resource,
-        installation: pulumi.Resource,
+        foundation: Foundation,
         agent_revision: pulumi.Input[str],
     ) -> None:
-        self._build(name, arguments, pulumi.ResourceOptions(parent=cluster), installation, agent_revision)
+        self._build(name, arguments, pulumi.ResourceOptions(parent=cluster), foundation, agent_revision)

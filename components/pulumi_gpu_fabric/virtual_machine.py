@@ -10,7 +10,7 @@ from gpu_fabric.manifests.guest import vm as manifests
 from gpu_fabric.manifests.publishers.dra_classes import DRA_API
 from gpu_fabric.spec.base.model import fold
 from gpu_fabric.spec.guest.vm import KataPodSpec, VirtualMachineSpec
-from pulumi_gpu_fabric import _inputs, _registry
+from pulumi_gpu_fabric import _inputs, _registry, _running, _warnings
 from pulumi_gpu_fabric._component import Component
 from pulumi_gpu_fabric._objects import KubeObject, joined
 from pulumi_gpu_fabric.args import GpuVirtualMachineArgs, KataPodArgs, TolerationArgs
@@ -19,6 +19,7 @@ __all__ = ["GpuVirtualMachine", "GpuVirtualMachineArgs", "KataPodArgs", "Tolerat
 
 _Guest = TypeVar("_Guest", VirtualMachineSpec, KataPodSpec)
 
+_MACHINE = "virtual-machine"
 _METADATA_KEYS = ("name", "namespace", "labels")
 # KubeVirt's own finalizer waits for the guest. Foreground deletion would add a wait for the garbage collector.
 _ANNOTATIONS = {"pulumi.com/deletionPropagationPolicy": "background"}
@@ -54,7 +55,7 @@ class GpuVirtualMachine(Component):
             given["name"] = resource_name
         arguments = _GuestArguments(VirtualMachineSpec, given, title)
         super().__init__("GpuVirtualMachine", resource_name, opts)
-        arguments.warn(VirtualMachineSpec.warnings, self)
+        arguments.warn(VirtualMachineSpec.warnings, arguments.provisional.accept_warnings, self)
 
         def field(role: str, key: str, only: Sequence[str] | None = None) -> Any:
             # A name that is unknown, on account of some other argument, would be previewed as a replacement.
@@ -62,9 +63,13 @@ class GpuVirtualMachine(Component):
                 lambda vm: manifests.virtual_machine_objects(vm, resource_name)[role][key], only=only
             )
 
-        def create(role: str, api_version: str, kind: str, metadata: Any, spec: Any, after: Any = None) -> KubeObject:
-            annotated = _inputs.apply(metadata, lambda known: known | {"annotations": _ANNOTATIONS})
-            fields = {"apiVersion": api_version, "kind": kind, "metadata": annotated, "spec": spec}
+        def create(
+            role: str, api_version: str, kind: str, metadata: Any, after: Any = None, **content: Any
+        ) -> KubeObject:
+            own = arguments.derive(lambda vm: vm.annotations, only=["annotations"]) if role == _MACHINE else {}
+            annotations = _inputs.apply(own, lambda known: known | _ANNOTATIONS)
+            annotated = _inputs.apply(metadata, lambda known: known | {"annotations": annotations})
+            fields = {"apiVersion": api_version, "kind": kind, "metadata": annotated, **content}
             child = pulumi.ResourceOptions(parent=self, depends_on=after)
             return KubeObject(f"{resource_name}-{role}", api_version, kind, fields, child)
 
@@ -72,20 +77,31 @@ class GpuVirtualMachine(Component):
             role, only = "claim-template", (*_METADATA_KEYS, "pool", "gpus", "nvswitches", "audio", "nic_class")
             if not needed:
                 return []
+            metadata, spec = field(role, "metadata", only), field(role, "spec", only)
+            return [create(role, DRA_API, "ResourceClaimTemplate", metadata, spec=spec)]
+
+        def ssh_secrets(needed: bool) -> list[KubeObject]:
+            role, only = "ssh-keys", (*_METADATA_KEYS, "ssh_keys")
+            if not needed:
+                return []
             return [
-                create(role, DRA_API, "ResourceClaimTemplate", field(role, "metadata", only), field(role, "spec", only))
+                create(role, "v1", "Secret", field(role, "metadata", only), stringData=field(role, "stringData", only))
             ]
 
-        # The one resource that an Output decides on: a tenant learns the publisher only through a stack reference.
+        # The only resources that an Output decides on. A tenant learns the publisher through a stack reference.
         by_dra = arguments.derive(manifests.uses_claims, only=["pool"])
         templates = _inputs.apply(by_dra, claim_templates)
-        role = "virtual-machine"
-        metadata = field(role, "metadata", _METADATA_KEYS)
-        after = joined(arguments.prerequisites(self), templates)
-        machine = create(role, "kubevirt.io/v1", "VirtualMachine", metadata, field(role, "spec"), after)
+        secrets = _inputs.apply(arguments.derive(lambda vm: bool(vm.ssh_keys), only=["ssh_keys"]), ssh_secrets)
+        metadata = field(_MACHINE, "metadata", _METADATA_KEYS)
+        after = joined(arguments.prerequisites(self), joined(templates, secrets))
+        machine = create(_MACHINE, "kubevirt.io/v1", "VirtualMachine", metadata, after, spec=field(_MACHINE, "spec"))
+        live = machine.metadata
+        if arguments.provisional.wait_until_running:
+            running = _running.until_running(self, machine, arguments.provisional.timeout_seconds)
+            live = pulumi.Output.all(live, running)[0]
         self._finish(
-            name=machine.metadata.apply(lambda live: live["name"]),
-            namespace=machine.metadata.apply(lambda live: live.get("namespace", "default")),
+            name=live.apply(lambda known: known["name"]),
+            namespace=live.apply(lambda known: known.get("namespace", "default")),
         )
 
 
@@ -94,8 +110,7 @@ def kata_pod(args: KataPodArgs | None = None, **keywords: Unpack[KataPodArgs]) -
     arguments = _GuestArguments(KataPodSpec, _inputs.merge(args, keywords, "kata_pod"), "kata_pod")
 
     def spec(pod: KataPodSpec) -> Object:
-        for warning in pod.warnings():
-            pulumi.log.warn(f"kata_pod: {warning}")
+        _warnings.of_declaration((each.under("kata_pod") for each in pod.warnings()), pod.accept_warnings, None)
         return manifests.kata_pod_spec(pod)
 
     made = arguments.derive(spec)

@@ -32,6 +32,8 @@ _UNSETTLED_SECONDS = 5.0  # while a GPU's fault is about to be confirmed
 _NO_GPU_NODE_SECONDS = 60.0
 _OVERDUE_SECONDS = 30.0
 _MOST_UNSENT = 100
+# The watch of the GpuNode tells soon enough that the API server is cut off, and each new watch costs it a request.
+_NODE_WATCH_SECONDS = (240, 360)
 
 
 class Identity(NamedTuple):
@@ -49,6 +51,7 @@ class Agent:
         self._stopping = False
         self._status: GpuNodeStatus | None = None
         self._last_gpu_node: Object | None = None
+        self._spec: tuple[Object, GpuNodeSpec] | None = None  # as stored, and as parsed
         self._lost_nvlink: Collection[str] = ()
         self._unsent: deque[Object] = deque(maxlen=_MOST_UNSENT)
         self._working_until = -math.inf
@@ -65,6 +68,7 @@ class Agent:
         own = f"metadata.name={identity.node}"
         self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, clock=host.clock, fieldSelector=own)
         self._own_node = Informer(api, kinds.NODE, lambda: None, trim=_own_node, clock=host.clock, fieldSelector=own)
+        self._own_node.watch_seconds = _NODE_WATCH_SECONDS
         self.metrics = AgentMetrics(identity.node, lambda: self._status, lambda: self._lost_nvlink)
 
     @property
@@ -135,7 +139,9 @@ class Agent:
 
     def _observe(self, gpu_node: Object) -> Observation:
         try:
-            return self._node.converge(_understood(gpu_node["spec"]))
+            if self._spec is None or self._spec[0] != gpu_node["spec"]:
+                self._spec = gpu_node["spec"], _understood(gpu_node["spec"])
+            return self._node.converge(self._spec[1])
         except SpecError as error:
             causes = "; ".join(map(str, error.problems))
             outcome = Reason.SPEC_NOT_UNDERSTOOD.outcome(f"{causes}. Run the image of the SDK's own version.")

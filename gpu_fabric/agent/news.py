@@ -21,7 +21,9 @@ class News(NamedTuple):
 def news(before: Object, after: Object) -> Iterator[News]:
     """Both statuses are as stored, and `before` may be empty."""
     phase = after["phase"]
-    if phase != "Converging" and any(after[key] != before.get(key) for key in ("phase", "reason", "message")):
+    # A node that comes up as it should is no news, and in a large cluster the events would be a sixth of our writes.
+    expected = phase == "Converging" or (phase == "Ready" and before.get("phase", "Converging") == "Converging")
+    if not expected and any(after[key] != before.get(key) for key in ("phase", "reason", "message")):
         yield News(after["reason"], after["message"] or phase, warning=phase in ("Failed", "Blocked"))
     earlier = {device["address"]: device for device in before.get("devices", ())}
     for device in after.get("devices", ()):

@@ -31,6 +31,7 @@ from gpu_fabric.host import Host, HostError
 from gpu_fabric.kube import timestamps
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci.gpu_record import KnownGpu
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import NodePlan
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.publish.containers.share import ShareStatus
@@ -59,6 +60,7 @@ class Observation:
     warnings: Sequence[str] = ()  # about single GPUs and VMs, whichever steps ran
     lost_nvlink: Collection[str] = ()  # pods
     share: ShareStatus | None = None
+    free: Free | None = None  # where our own publisher counts
 
     @property
     def obstacle(self) -> Outcome | None:
@@ -202,6 +204,13 @@ class Node:
             self._roster.save()
         gpus = dict(self._roster.gpus)
         warnings = (*states.warnings(gpus, group, node, holders), *seen.warnings)
+        free = self.publishing.free(group, len(node.selected.gpus) - len(node.for_containers))
         return replace(
-            seen, inventory=node.inventory, selected=node.selected, holders=holders, gpus=gpus, warnings=warnings
+            seen,
+            inventory=node.inventory,
+            selected=node.selected,
+            holders=holders,
+            gpus=gpus,
+            warnings=warnings,
+            free=free if published and published.done else free and {},
         )

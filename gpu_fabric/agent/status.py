@@ -50,6 +50,7 @@ def status_of(
         gpus=min(len(seen.selected.gpus), MOST_DEVICES) if seen.selected else 0,
         devices=_devices(seen)[:MOST_DEVICES],
         offered=dict(seen.offered),
+        free=None if seen.free is None else {str(size): count for size, count in sorted(seen.free.items())},
         workloads=tuple(clip(name, _LONGEST_NAME) for name in seen.workloads[:MOST_LISTED]),
         fabric=seen.fabric,
         containers=share and ContainerShare.model_construct(gpus=tuple(sorted(share.gpus)), offered=share.offered),

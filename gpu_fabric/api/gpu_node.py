@@ -115,6 +115,8 @@ class GpuNodeStatus(Model):
     """The functions of every NVIDIA card and NVSwitch."""
     offered: dict[str, int] = Field(default_factory=dict, max_length=16)
     """What our device plugin offers by resource name, or our DRA driver by DeviceClass."""
+    free: dict[str, int] | None = Field(default=None, max_length=16)
+    """By number of GPUs, how many VMs of that size our own publisher could grant now."""
     workloads: tuple[_Name, ...] = Field(default=(), max_length=MOST_LISTED)
     """The pods or processes that a change waits for."""
     fabric: FabricStatus | None = None

@@ -137,7 +137,7 @@ class Reason(StrEnum):
         "AskingKubelet",
         "progressing",
         "The agent asks the kubelet which pods still have GPUs",
-        "After 2 minutes, check the kubelet and its sockets in `/var/lib/kubelet`",
+        "After 2 minutes, check the kubelet, and that `kubeletDir` is its `--root-dir`",
     )
     SPEC_NOT_UNDERSTOOD = (
         "SpecNotUnderstood",
@@ -426,6 +426,24 @@ class Reason(StrEnum):
 
     # A VM or pod, from `explain`.
     GPUS_TAKEN = "GpusTaken", "waiting", "The pods that are named hold the GPUs", "Stop one, or add a node"
+    PART_OF_A_BOARD = (
+        "PartOfABoard",
+        "warning",
+        "In full passthrough, a VM that has less than a whole HGX board gets no NVLink",
+        "Set `wholeBoard`, use mode `shared-nvswitch`, or list `part-of-a-board` in `acceptWarnings`",
+    )
+    BOARD_PARTLY_HELD = (
+        "BoardPartlyHeld",
+        "waiting",
+        "It asks for a board's NVSwitches, and another pod holds some of that board",
+        "Stop that pod, or add a node. `wholeBoard` keeps this from happening",
+    )
+    QUOTA_EXCEEDED = (
+        "QuotaExceeded",
+        "waiting",
+        "The namespace's GpuQuota has no room for it, or does not allow its pool or size",
+        "Stop another VM of the namespace, ask for what the message names, or have the quota raised",
+    )
     NO_FREE_PARTITION = (
         "NoFreePartition",
         "waiting",

@@ -10,11 +10,10 @@ import click
 
 from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.explanation import crds_missing
-from gpu_fabric.insight.presenting import inert
 from gpu_fabric.insight.reading import NotInstalledError
 from gpu_fabric.kube.api import Api, ApiError
 from gpu_fabric.spec.base.values import DNS_NAME_PATTERN
-from gpu_fabric.text import listing
+from gpu_fabric.text import inert, listing
 
 _LONGEST_NAME = 253
 

@@ -15,16 +15,21 @@ _MODULE_BY_COMMAND = {
     "controller": "daemons",
     "cordon": "cordons",
     "demo": "lab",
+    "discover": "site",
     "doctor": "inspection",
     "explain": "insight",
     "fabric": "fabric",
+    "images": "render",
     "inventory": "inspection",
     "lab": "lab",
+    "monitoring": "render",
     "node-image": "node_image",
+    "plan": "plan",
     "render": "render",
     "restore": "binding",
     "retire": "cordons",
     "status": "insight",
+    "support-bundle": "site",
     "unbind": "binding",
     "uncordon": "cordons",
 }
@@ -47,5 +52,5 @@ class _LazyGroup(click.Group):
 def root() -> None:
     """Turn the NVIDIA nodes of a Kubernetes cluster into hosts for GPU virtual machines.
 
-    Exit status: 0 all done, 1 something refused or failed, 2 wrong usage.
+    Exit status: 0 all done, 1 something refused or failed, 2 wrong usage, 3 `plan` would drain a node.
     """

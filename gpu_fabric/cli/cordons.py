@@ -12,11 +12,10 @@ from gpu_fabric.clock import Clock
 from gpu_fabric.controller.evaluation import evaluate
 from gpu_fabric.insight import cordoning
 from gpu_fabric.insight.cordoning import Progress, RefusedError, Request
-from gpu_fabric.insight.presenting import inert
 from gpu_fabric.insight.reading import Reader
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError
-from gpu_fabric.text import listing
+from gpu_fabric.text import inert, listing
 
 _CONFIRM_SECONDS = 30
 _QUICK_POLL_SECONDS = 0.5

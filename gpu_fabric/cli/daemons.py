@@ -52,6 +52,7 @@ _log_level = click.option(
 @click.command()
 @click.option("--node", envvar="NODE_NAME", required=True, show_envvar=True, help="This node's name.")
 @click.option("--revision", envvar="POD_REVISION", default="", show_envvar=True, help="This pod's revision annotation.")
+@click.option("--kubelet-dir", default=names.KUBELET_DIR, show_default=True, help="The kubelet's --root-dir.")
 @host_root_option
 @state_dir_option
 @_namespace
@@ -63,6 +64,7 @@ def agent(
     open_host: Callable[[Path], Host] | None,
     node: str,
     revision: str,
+    kubelet_dir: str,
     host_root: Path,
     state_dir: Path | None,
     namespace: str,
@@ -78,6 +80,7 @@ def agent(
     with reporting_host_errors():
         host = (open_host or _real_host)(host_root)
         host.boot_id()
+        host.kubelet_dir = kubelet_dir
         identity = Identity(node, f"{namespace}/{pod}", revision)
         loop = Agent(_connect(names.AGENT), host, resolve_state_dir(host, state_dir), identity)
     _serve(listen, loop, loop.metrics.registry)

@@ -12,13 +12,15 @@ import click
 from gpu_fabric.cli.cluster_access import checked_name, connected, context_option, kubeconfig_option, not_found, whole
 from gpu_fabric.cli.host_options import json_option
 from gpu_fabric.controller.evaluation import evaluate
+from gpu_fabric.insight import live
 from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.explanation import Explanation, explain_node, explain_pool
 from gpu_fabric.insight.overview import Overview, overview
 from gpu_fabric.insight.presenting import as_data, explanation_text, status_text
 from gpu_fabric.insight.reading import Reader
+from gpu_fabric.insight.workload_reading import WorkloadReader
 from gpu_fabric.insight.workloads import explain_workload
-from gpu_fabric.kube.api import ApiError
+from gpu_fabric.kube.api import Api, ApiError
 
 __all__ = ["explain", "status"]
 
@@ -29,6 +31,7 @@ _SPELLINGS = {
     "pod": ("pod", "po"),
 }
 _KIND_BY_SPELLING = {each + end: kind for kind, words in _SPELLINGS.items() for each in words for end in ("", "s")}
+_FINDERS = {"vm": WorkloadReader.virtual_machine, "pod": WorkloadReader.pod}
 _LOST = "The API server does not answer, or refuses. Trying again."
 
 
@@ -40,7 +43,10 @@ _LOST = "The API server does not answer, or refuses. Trying again."
 @kubeconfig_option
 @context_option
 def status(pool: str | None, devices: bool, watch: bool, as_json: bool, kubeconfig: Path | None, context: str) -> None:
-    """Show the pools, their nodes, who holds which GPUs and partitions, and which GPUs are out of service."""
+    """Show the pools, their nodes, who holds which GPUs and partitions, and which GPUs are out of service.
+
+    FREE says how many VMs of each size could start now: `1:14 2:7` is fourteen with one GPU, or seven with two.
+    """
     only = None if pool is None else checked_name(pool, "--pool")
 
     def seen_in(cluster: Cluster) -> Overview:
@@ -74,7 +80,7 @@ def explain(
     """Give the one reason why a node, pool, VM or pod is not ready, and the fix.
 
     Without a kind, the first of those four with that name is taken; with a namespace, the first of VM and pod.
-    A VM or pod can be written NAMESPACE/NAME.
+    A VM or pod can be written NAMESPACE/NAME. With rights in that namespace alone, the reason comes from there.
     """
     kinds, written_namespace, name = _subject(subject, namespaced=namespace is not None)
     namespace = None if namespace is None else checked_name(namespace, "--namespace")
@@ -82,7 +88,12 @@ def explain(
         raise click.UsageError(f"the namespace is given as both {written_namespace} and {namespace}; keep one")
     with connected(kubeconfig, context) as api:
         namespace = written_namespace or namespace or api.namespace
-        kind, found = _explanation(Reader(api), kinds, namespace, name)
+        try:
+            kind, found = _explanation(api, kinds, namespace, name)
+        except ApiError as error:
+            if error.code != 403 or ("pod" not in kinds and "vm" not in kinds):
+                raise
+            kind, found = _for_a_tenant(api, kinds, namespace, name)
     within = namespace if kind in ("vm", "pod") else None
     if as_json:
         click.echo(json.dumps(as_data(found, kind=kind, namespace=within, name=name), indent=2))
@@ -90,18 +101,25 @@ def explain(
         click.echo(explanation_text(f"{kind} {within}/{name}" if within else f"{kind} {name}", found))
 
 
-def _explanation(reader: Reader, kinds: list[str], namespace: str, name: str) -> tuple[str, Explanation]:
-    cluster = whole(reader.read())
+def _explanation(api: Api, kinds: list[str], namespace: str, name: str) -> tuple[str, Explanation]:
+    cluster = whole(Reader(api).read())
     snapshot, evaluation = cluster.snapshot, evaluate(cluster.snapshot)
     if "node" in kinds and name in snapshot.nodes:
         return "node", explain_node(snapshot.nodes[name], cluster, evaluation)
     if "pool" in kinds and name in snapshot.pools:
         return "pool", explain_pool(evaluation.pools[name], cluster, evaluation)
-    for kind, find in (("vm", reader.virtual_machine), ("pod", reader.pod)):
-        if kind in kinds and (workload := find(name, namespace)):
+    for kind, find in _FINDERS.items():
+        if kind in kinds and (workload := find(WorkloadReader(api, namespace), name)):
             return kind, explain_workload(workload, cluster, evaluation)
     known = [*(snapshot.nodes if "node" in kinds else ()), *(snapshot.pools if "pool" in kinds else ())]
     raise not_found(" or ".join(kinds), name, known, namespace if {"vm", "pod"} & set(kinds) else "")
+
+
+def _for_a_tenant(api: Api, kinds: list[str], namespace: str, name: str) -> tuple[str, Explanation]:
+    for kind, find in _FINDERS.items():
+        if kind in kinds and (workload := find(reader := WorkloadReader(api, namespace), name)):
+            return kind, live.explain_within(reader, workload)
+    raise not_found(" or ".join(kind for kind in kinds if kind in _FINDERS), name, (), namespace)
 
 
 def _subject(words: tuple[str, ...], *, namespaced: bool = False) -> tuple[list[str], str | None, str]:

@@ -9,6 +9,7 @@ from gpu_fabric.node_image import render
 from gpu_fabric.node_image.merge.user_data import MAX_BYTES
 from gpu_fabric.spec import ClusterSpec, PoolSpec, SpecError, load_cluster
 from gpu_fabric.spec.rules import node_image as node_image_rules
+from gpu_fabric.spec.warnings import warning_lines
 
 
 @click.command("node-image")
@@ -25,7 +26,8 @@ def node_image(file: Path, pool_name: str | None, user_data: str | None, schemat
     if schematic and as_json:
         raise click.UsageError("give either --schematic or --json, which includes the schematic")
     try:
-        pool = _choose(load_cluster(file), pool_name, file)
+        cluster = load_cluster(file)
+        pool = _choose(cluster, pool_name, file)
         image = render(pool, None if user_data is None else _read(user_data))
     except SpecError as error:
         raise click.ClickException(str(error)) from None
@@ -35,7 +37,7 @@ def node_image(file: Path, pool_name: str | None, user_data: str | None, schemat
     # The image's own warnings know what the user data has settled.
     about_image = list(node_image_rules.warnings(pool))
     others = [warning for warning in pool.warnings() if warning not in about_image]
-    for warning in dict.fromkeys(map(str, [*others, *image.warnings])):
+    for warning in warning_lines([*others, *image.warnings], cluster.accept_warnings):
         click.echo(f"warning: {warning}", err=True)
     if not schematic and not as_json and image.schematic and image.schematic["customization"]:
         click.echo("note: these nodes also need an image built from the schematic that --schematic prints", err=True)

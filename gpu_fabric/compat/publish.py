@@ -20,6 +20,7 @@ from gpu_fabric.publish.kubelet import rivals
 from gpu_fabric.publish.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.publish.workloads import find_workloads
 
 _TABLE_SECONDS = 60
@@ -89,7 +90,7 @@ class Endpoint(PluginServer):
         on_stream: Callable[[], None] = lambda: None,
     ) -> None:
         name = socket_name or servers.socket_name(resource)
-        super().__init__(host_root, name, resource, _Handler(allocator), Clock(), on_stream)
+        super().__init__(KubeletPaths(host_root), name, resource, _Handler(allocator), Clock(), on_stream)
 
     @property
     def problem(self) -> str:
@@ -101,7 +102,7 @@ class PodResources(PodResourcesClient):
     """A thread-safe client of the kubelet's pod resources API. Raises `KubeletError`."""
 
     def __init__(self, host_root: Path, own_pod: str) -> None:
-        super().__init__(host_root, own_pod, Clock())
+        super().__init__(KubeletPaths(host_root), own_pod, Clock())
 
 
 class DevicePlugin:

@@ -1,6 +1,6 @@
 """How the controller finds every pool and node, worked out again from a snapshot for readers outside its process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from gpu_fabric.api.gpu_node import Intent
@@ -9,12 +9,16 @@ from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.base import Labels
 from gpu_fabric.api.views.gpu_node import AgentReport
 from gpu_fabric.api.views.node import NodeView
+from gpu_fabric.controller import capacity
 from gpu_fabric.controller.planning import controller_state
 from gpu_fabric.controller.planning.pools import Pool
 from gpu_fabric.controller.planning.reconciler import Reconciler
+from gpu_fabric.controller.planning.stages import Cost, PendingChange
 from gpu_fabric.controller.planning.summary import Member, Summary
 from gpu_fabric.controller.resolved import ResolvedPool
 from gpu_fabric.controller.snapshot import Snapshot
+from gpu_fabric.plan.capacity import Free
+from gpu_fabric.plan.publishers import NVIDIA_PLUGIN
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class NodeEvaluation:
     intent: Intent | None
     report: AgentReport
     stale: bool  # the report is about an earlier spec or boot, or no Ready agent on a reachable node backs it
+    cost: Cost | None  # of the change that it has yet to go through
+    gets_new_pods: bool  # pods of ours are to be replaced, which disturbs no workload
+    may_be_in_use: bool  # it has no GpuNode yet, and another publisher may have workloads there
+    free: Free
+    room_among: Callable[[Collection[str]], Free]  # what `free` would be at most, were only these GPUs free
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ def evaluate(snapshot: Snapshot) -> Evaluation:
     result = Reconciler(deadlines).reconcile(snapshot, refused)
     return Evaluation(
         pools={name: _pool(pool, result.summaries[name]) for name, pool in result.pools.items()},
-        nodes={name: _node(member) for name, member in result.members.items()},
+        nodes={name: _node(member, result.changes[name]) for name, member in result.members.items()},
         controller_runs=any(pod.ready for pod in controllers),
     )
 
@@ -89,8 +98,10 @@ def _pool(pool: Pool, summary: Summary) -> PoolEvaluation:
     )
 
 
-def _node(member: Member) -> NodeEvaluation:
+def _node(member: Member, change: PendingChange) -> NodeEvaluation:
     state = member.state
+    free = capacity.free_on(state)
+    rolled = state.outdated(NVIDIA_PLUGIN.component)  # by Kubernetes itself
     return NodeEvaluation(
         name=state.name,
         view=state.node,
@@ -101,4 +112,9 @@ def _node(member: Member) -> NodeEvaluation:
         intent=state.intent,
         report=state.report,
         stale=state.report.phase is not None and not (state.phase and state.reachable and state.has_ready_agent),
+        cost=change.cost,
+        gets_new_pods=bool(change.old_agents or change.failed_pods or change.hands_plugin_over or rolled),
+        may_be_in_use=state.gpu_node is None and change.may_be_in_use,
+        free=free,
+        room_among=lambda gpus: capacity.room_among(state, gpus, free),
     )

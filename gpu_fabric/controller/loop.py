@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gpu_fabric.clock import Clock
+from gpu_fabric.controller import demand
 from gpu_fabric.controller.metrics import ControllerMetrics
 from gpu_fabric.controller.planning.deadlines import Deadlines
 from gpu_fabric.controller.planning.reconciler import Reconciler, Reconciliation
@@ -50,7 +51,8 @@ class Controller:
         self._failing_since: dict[tuple[str, str], float] = {}
         self._progress_written = 0.0
         self._latest = Reconciliation()
-        self.metrics = ControllerMetrics(lambda: self._latest if self._election.leading else None)
+        self._demand = [each.informer(api, lambda: None, self._clock) for each in demand.demand_sources(namespace)]
+        self.metrics = ControllerMetrics(lambda: self._latest if self._election.leading else None, self._pending)
         self._informers = {
             field: source.informer(api, self._wake.set, self._clock)
             for field, source in snapshot_sources(namespace, brief=True).items()
@@ -68,7 +70,7 @@ class Controller:
         self._wake.set()
 
     def run(self, heartbeat: Callable[[], None]) -> None:
-        for informer in self._informers.values():
+        for informer in (*self._informers.values(), *self._demand):
             informer.start()
         self._election.start()
         pause: float | None = None
@@ -80,9 +82,15 @@ class Controller:
                 self._wake.clear()
                 acts = self.ready and self._election.leading and not self._stopping
                 pause = self._try_pass(writers) if acts else None
-        for informer in self._informers.values():
+        for informer in (*self._informers.values(), *self._demand):
             informer.stop()
         self._election.resign()
+
+    def _pending(self, result: Reconciliation) -> Iterable[demand.Request]:
+        pods, claims = (each.objects() for each in self._demand)
+        return demand.requests(
+            pods.values(), claims, (each.resolved for each in result.pools.values() if each.resolved)
+        )
 
     def _missing_kinds(self) -> tuple[str, ...]:
         ours = (each for each in self._informers.values() if each.kind.api_version == names.API_VERSION)

@@ -82,6 +82,16 @@ def pairs_at(data: Any, *path: str) -> list[tuple[str, Any]]:
     return list(found.items()) if isinstance(found, dict) else []
 
 
+def merge_patched(data: Any, patch: Any) -> Any:
+    """`data` after a JSON merge patch, in which None removes a key."""
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(data) if isinstance(data, dict) else {}
+    for key, value in patch.items():
+        merged[key] = merge_patched(merged.get(key), value)
+    return {key: value for key, value in merged.items() if patch.get(key, True) is not None}
+
+
 def scalar_text(value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 

@@ -26,7 +26,7 @@ A100_REFUSAL = (
 PART_OF_BOARD_WARNING = (
     "a VM gets NVLink only if it has every GPU and every NVSwitch of an HGX board; "
     "with less, CUDA fails with error 802, unless the VM has one GPU and its driver has NVreg_NvLinkDisable=1; "
-    "for smaller VMs with NVLink, use mode shared-nvswitch"
+    "set wholeBoard to admit only whole boards, or for smaller VMs with NVLink use mode shared-nvswitch"
 )
 
 
@@ -38,6 +38,12 @@ def known_gpus(ids: Iterable[str] | None) -> dict[str, Gpu]:
 def unknown_ids(ids: Iterable[str] | None) -> list[str]:
     """Those IDs that have no row, and are not a card's audio or USB function."""
     return [pci_id for pci_id in ids or () if pci_id not in GPUS and pci_id not in AUXILIARY_IDS]
+
+
+def switch_counts(ids: Iterable[str] | None) -> tuple[int, ...]:
+    """How many NVSwitches, or ConnectX-7 functions in their place, an HGX board of these GPUs can have."""
+    boards = {gpu.board for gpu in known_gpus(ids).values() if gpu.on_hgx}
+    return tuple(sorted({6 if board == HGX_A100 else 4 for board in boards} or {4, 6}))
 
 
 def all_on_grace(ids: Iterable[str] | None) -> bool:

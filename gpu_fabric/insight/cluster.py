@@ -20,6 +20,7 @@ class Cluster:
     snapshot: Snapshot
     claims: Mapping[str, ClaimView] = field(default_factory=dict)
     device_classes: Mapping[str, View] = field(default_factory=dict)
+    one_namespace: bool = False  # the reader may see no more, so there is no node or pool
 
 
 @dataclass(frozen=True)

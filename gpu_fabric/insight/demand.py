@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpu_fabric.api import scheduling
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.views.base import View
 from gpu_fabric.api.views.dra import ClaimView
 from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.controller.evaluation import Evaluation
 from gpu_fabric.controller.resolved import ResolvedPool
-from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import GPU_DRIVERS, Cluster
 from gpu_fabric.insight.explanation import Explanation
 from gpu_fabric.manifests.publishers.dra_classes import standard_classes

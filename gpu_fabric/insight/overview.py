@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from gpu_fabric.api import cordons
+from gpu_fabric.api import cordons, scheduling
 from gpu_fabric.api.gpu_node import GpuState
 from gpu_fabric.api.gpu_pool import NodeCounts, PoolPhase
 from gpu_fabric.api.status import State
 from gpu_fabric.api.views.dra import ClaimView, SliceView
 from gpu_fabric.api.views.gpu_node import DeviceView
 from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation, PoolEvaluation
-from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import GPU_DRIVERS, Cluster
 from gpu_fabric.pci import is_vfio
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.spec import names, own_dra
 from gpu_fabric.spec.resources import NVIDIA_GPU
 
@@ -52,6 +52,8 @@ class NodeOverview:
     cordons: dict[str, str]
     retired: dict[str, str]
     container_gpus: list[str]  # those that a VM pool keeps for containers
+    unschedulable: bool  # the whole node is cordoned
+    free: dict[str, int]  # by number of GPUs, how many VMs of that size could start now
 
     @property
     def gpus(self) -> list[DeviceView]:
@@ -82,6 +84,7 @@ class PoolOverview:
     gpus_held: int
     gpus_faulty: int
     gpus_cordoned: int
+    free: dict[str, int]
     errors: list[str]
     warnings: list[str]
 
@@ -112,7 +115,9 @@ def node_overview(cluster: Cluster, node: NodeEvaluation) -> NodeOverview:
 
 def _pool(pool: PoolEvaluation, nodes: list[NodeOverview]) -> PoolOverview:
     group = pool.resolved.plan.primary if pool.resolved else None
-    gpus = [gpu for node in nodes if node.pools[:1] == [pool.name] for gpu in node.gpus]
+    own = [node for node in nodes if node.pools[:1] == [pool.name]]
+    gpus = [gpu for node in own for gpu in node.gpus]
+    sizes = sorted({size for node in own for size in node.free}, key=int)
     return PoolOverview(
         name=pool.name,
         phase=pool.phase,
@@ -125,6 +130,7 @@ def _pool(pool: PoolEvaluation, nodes: list[NodeOverview]) -> PoolOverview:
         gpus_held=sum(bool(gpu.holder) for gpu in gpus),
         gpus_faulty=sum(gpu.state == "faulty" for gpu in gpus),
         gpus_cordoned=sum(gpu.state == "cordoned" for gpu in gpus),
+        free={size: sum(node.free.get(size, 0) for node in own) for size in sizes},
         errors=list(pool.errors),
         warnings=list(pool.warnings),
     )
@@ -152,13 +158,25 @@ def _node(node: NodeEvaluation, claimed: Mapping[str, str]) -> NodeOverview:
         cordons=cordons.read(names.CORDON_ANNOTATION_PREFIX, node.view.annotations).reasons,
         retired=cordons.read(names.RETIRED_ANNOTATION_PREFIX, node.view.annotations).reasons,
         container_gpus=list(node.report.share.gpus) if node.report.share else [],
+        unschedulable=node.view.unschedulable,
+        free={str(size): count for size, count in _free(node, devices, claimed).items()},
     )
+
+
+def _free(node: NodeEvaluation, devices: list[DeviceView], claimed: Mapping[str, str]) -> Free:
+    """The agent hears of a claim only when its pod starts, and the scheduler has given its GPUs away before."""
+    if not claimed:
+        return node.free
+    for_containers = node.report.share.gpus if node.report.share else ()
+    free = (each.address for each in devices if each.kind == "gpu" and each.state == "free")
+    room = node.room_among(set(free).difference(for_containers))
+    return {size: min(count, room[size]) for size, count in node.free.items()}
 
 
 def _device(device: DeviceView, holder: str | None, node: NodeEvaluation) -> DeviceView:
     """A device with its holder and state. No agent knows of claims, and one of the first release gives no state."""
     if device.state in OUT_OF_SERVICE or not device.selected or device.kind not in STATEFUL_KINDS:
-        return replace(device, holder=holder)
+        return device if holder == device.holder else replace(device, holder=holder)
     if holder:
         return replace(device, holder=holder, state="held", since=device.since if device.state == "held" else None)
     unbound = node.current and node.current.plan.primary.binder == "agent" and not is_vfio(device.driver)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
+from gpu_fabric.api import scheduling
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.views.base import missing_labels
 from gpu_fabric.api.views.node import Taint
 from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.controller.evaluation import Evaluation, NodeEvaluation
 from gpu_fabric.controller.resolved import ResolvedPool
-from gpu_fabric.insight import scheduling
 from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.insight.demand import Demand, on_offer, why_no_pool
 from gpu_fabric.insight.explanation import (
@@ -26,11 +26,10 @@ from gpu_fabric.insight.explanation import (
     states_text,
 )
 from gpu_fabric.insight.overview import OUT_OF_SERVICE, NodeOverview, overview
-from gpu_fabric.spec import names
+from gpu_fabric.spec import names, own_dra
 from gpu_fabric.spec.resources import NVIDIA_GPU
 from gpu_fabric.text import listing
 
-_CORDON = "node.kubernetes.io/unschedulable"
 _SCHEDULABLE = "kubevirt.io/schedulable"
 _CPU_MANAGER = frozenset({"kubevirt.io/cpumanager", "cpumanager"})  # the second before KubeVirt 1.8
 
@@ -207,6 +206,8 @@ class _Trial:
         elif holders and (
             (view.gpus and len(idle & in_service) < needed) or (short and freeable and not demand.partition)
         ):
+            if idle and _asks_for_switches(demand, node):
+                return _Nearness.FRAGMENTED, _partly_held(node.name, holders)
             message = f"node {node.name} has too little left for {demand}, beside {holders}; stop one, or add a node"
             return _Nearness.FULL, Explanation("waiting", Reason.GPUS_TAKEN, message)
         if holders and serving and demand.partition and (not fits(free) or (short and offers)):
@@ -217,6 +218,9 @@ class _Trial:
             return _Nearness.FRAGMENTED, Explanation("waiting", Reason.NO_FREE_PARTITION, message)
         if short and serving and any(device.kind == "nvswitch" for device in view.out_of_service):
             return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "")
+        switch_is_held = any(device.kind == "nvswitch" and device.holder for device in view.devices)
+        if serving and switch_is_held and _asks_for_switches(demand, node):
+            return _Nearness.FRAGMENTED, _partly_held(node.name, holders)
         if short or not in_slices or min(in_slices, len(free)) < demand.gpus:
             has = ", ".join(f"{name}: {allocatable(name)}" for name in short) or "no ResourceSlice with enough devices"
             message = f"node {node.name} has {has}; ask for less, or read its publisher's log"
@@ -232,6 +236,21 @@ class _Trial:
             if pod.node and not self.demand.resources.keys().isdisjoint(requests):
                 users[pod.node][pod.qualified_name] = requests
         return users
+
+
+def _asks_for_switches(demand: Demand, node: NodeEvaluation) -> bool:
+    if node.current is None:
+        return False
+    names_of_switches = node.current.plan.primary.resources.nvswitches, own_dra.class_of(node.current.spec, "nvswitch")
+    return not demand.names.isdisjoint(names_of_switches)
+
+
+def _partly_held(node: str, holders: str) -> Explanation:
+    message = (
+        f"it needs the board of node {node}, and part of that is held by {holders}; stop what is named, or add a "
+        "node, and set wholeBoard in the pool to keep boards whole"
+    )
+    return Explanation("waiting", Reason.BOARD_PARTLY_HELD, message)
 
 
 def _one_side(node: NodeOverview, for_containers: bool) -> NodeOverview:
@@ -257,7 +276,7 @@ def _is_kubevirts(label: str) -> bool:
 
 
 def _tainted(node: str, taint: Taint) -> Explanation:
-    if taint.key == _CORDON:
+    if taint.key == scheduling.CORDON_TAINT:
         return Explanation("waiting", Reason.CORDONED, f"node {node} is cordoned; run `kubectl uncordon {node}`")
     written = taint.key + (f"={taint.value}" if taint.value else "") + f":{taint.effect}"
     return Explanation("waiting", Reason.TAINTED, f"node {node} has the taint {written}; tolerate it, or remove it")

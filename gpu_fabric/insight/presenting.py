@@ -1,8 +1,9 @@
 """Text for a terminal, and JSON. Nodes and tenants write much of what is shown, so all of it is made inert."""
 
 import dataclasses
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -10,9 +11,10 @@ from pydantic.alias_generators import to_camel
 
 from gpu_fabric.api.views.gpu_node import DeviceView
 from gpu_fabric.insight.explanation import CONTROLLER_DOWN, Explanation, crds_missing
+from gpu_fabric.insight.impact import Impact
 from gpu_fabric.insight.overview import FORMAT_VERSION, OUT_OF_SERVICE, NodeOverview, Overview, PoolOverview
 from gpu_fabric.spec.base.model import Model
-from gpu_fabric.text import listing
+from gpu_fabric.text import inert, listing
 
 _WIDEST_PADDED_CELL = 64
 _COLOURS = {"ready": "green", "progressing": "cyan", "failed": "red", "free": "green", "held": "cyan", "faulty": "red"}
@@ -20,17 +22,26 @@ _COLOURED_COLUMNS = ("PHASE", "STATE")
 _STEP_RESULTS = {"True": "done", "False": "failed"}
 
 
-def inert(text: str) -> str:
-    """One line with no escape sequence, control character or change of writing direction."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(text.split()))
+def as_data(report: Overview | Explanation | Impact, **first: object) -> dict[str, Any]:
+    return {"formatVersion": FORMAT_VERSION, **first, **_plain(report)}
 
 
-def as_data(report: Overview | Explanation, **first: object) -> dict[str, Any]:
-    return {"formatVersion": FORMAT_VERSION, **first, **dataclasses.asdict(report, dict_factory=_json_object)}
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, Model):
+        return value.to_data()
+    keys = _json_keys(value.__class__)
+    return {key: _plain(getattr(value, name)) for name, key in keys} if keys else value
 
 
-def _json_object(fields: Iterable[tuple[str, object]]) -> dict[str, object]:
-    return {to_camel(name): value.to_data() if isinstance(value, Model) else value for name, value in fields}
+@functools.cache
+def _json_keys(kind: type) -> list[tuple[str, str]]:
+    return (
+        [(each.name, to_camel(each.name)) for each in dataclasses.fields(kind)]
+        if dataclasses.is_dataclass(kind)
+        else []
+    )
 
 
 def status_text(seen: Overview, *, devices: bool = False) -> str:
@@ -38,8 +49,9 @@ def status_text(seen: Overview, *, devices: bool = False) -> str:
     causes += [crds_missing(seen.missing_crds)] if seen.missing_crds else []
     blocks = [
         [_note("error", f"{each.reason}: {each.message}") for each in causes],
-        _table("POOL PHASE NODES GPUS HELD OUT WORKLOAD MODE PUBLISHER", map(_pool_row, seen.pools)) or ["No pools."],
-        _table("NODE POOL STATE REASON GPUS HELD OUT DRIVER", map(_node_row, seen.nodes)),
+        _table("POOL PHASE NODES GPUS HELD OUT WORKLOAD MODE PUBLISHER FREE", map(_pool_row, seen.pools))
+        or ["No pools."],
+        _table("NODE POOL STATE REASON GPUS HELD OUT DRIVER FREE", map(_node_row, seen.nodes)),
         _table("NODE HOLDER PARTITION GPUS DEVICES", (row for node in seen.nodes for row in _holder_rows(node))),
         _table("NODE ADDRESS STATE REASON SINCE HOLDER NOTE", (row for node in seen.nodes for row in _out_rows(node))),
         *(_details(seen.nodes) if devices else ()),
@@ -67,7 +79,7 @@ def explanation_text(subject: str, found: Explanation) -> str:
 
 def _pool_row(pool: PoolOverview) -> Sequence[object]:
     counts = f"{pool.nodes.ready}/{pool.nodes.total}", pool.gpus, pool.gpus_held, pool.gpus_faulty + pool.gpus_cordoned
-    return pool.name, pool.phase, *counts, pool.workload, pool.fabric_mode, pool.publisher
+    return pool.name, pool.phase, *counts, pool.workload, pool.fabric_mode, pool.publisher, _free(pool.free)
 
 
 def _node_row(node: NodeOverview) -> Sequence[object]:
@@ -75,7 +87,14 @@ def _node_row(node: NodeOverview) -> Sequence[object]:
     named = ", ".join(f"{count} {name}" if len(drivers) > 1 else name for name, count in sorted(drivers.items()))
     held = sum(bool(gpu.holder) for gpu in node.gpus)
     out = sum(gpu.state in OUT_OF_SERVICE for gpu in node.gpus)
-    return node.name, " -> ".join(node.pools), node.state, node.reason, len(node.gpus), held, out, _marked(named, node)
+    place = node.name, " -> ".join(node.pools)
+    free = "cordoned" if node.unschedulable else _free(node.free)
+    return *place, node.state, node.reason, len(node.gpus), held, out, _marked(named, node), free
+
+
+def _free(free: Mapping[str, int]) -> str:
+    """`1:14 2:7` is room for fourteen VMs with one GPU, or for seven with two."""
+    return " ".join(f"{size}:{count}" for size, count in free.items())
 
 
 def _marked(reported: str | None, node: NodeOverview) -> str | None:

@@ -8,11 +8,10 @@ from typing import Any
 
 from gpu_fabric.api.views.base import View
 from gpu_fabric.api.views.dra import ClaimView
-from gpu_fabric.api.views.kubevirt import InstanceView, MachineView
-from gpu_fabric.api.views.tenant_pod import EventView, TenantPodView
 from gpu_fabric.clock import Clock
+from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.controller.sources import OURS, Source, snapshot_of, snapshot_sources
-from gpu_fabric.insight.cluster import Cluster, Workload
+from gpu_fabric.insight.cluster import Cluster
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import Api, ApiError
 from gpu_fabric.spec import names
@@ -27,6 +26,7 @@ _OWN_SOURCES = {
     "claims": Source(kinds.RESOURCE_CLAIM, ClaimView.of, optional=True),
     "device_classes": Source(kinds.DEVICE_CLASS, View.of, optional=True),
 }
+_DECLARING = (kinds.GPU_POOL, kinds.FABRIC_MANAGER_POLICY, kinds.DRA_DRIVER, kinds.DAEMON_SET)
 _NODE_FIELDS = {
     kinds.NODE: "metadata.name",
     kinds.GPU_NODE: "metadata.name",
@@ -42,22 +42,20 @@ class NotInstalledError(Exception):
 class Reader:
     """A reader of one cluster. It raises `ApiError`, and `NotInstalledError` where the cluster has no gpu-fabric."""
 
-    def __init__(self, api: Api, clock: Clock | None = None) -> None:
+    def __init__(self, api: Api, clock: Clock | None = None, *, namespace: str = "", brief: bool = False) -> None:
+        """With `namespace`, gpu-fabric need not be installed. `brief` is as in `snapshot_sources`."""
         self._api = api
         self._clock = clock or Clock()
-        found = map(View.of, api.items(kinds.NAMESPACE, labelSelector=f"{OURS},{names.COMPONENT_LABEL}=namespace"))
-        namespace = min(found, key=lambda each: each.deleting, default=None)  # an old one may linger beside the new
-        if namespace is None:
-            raise NotInstalledError
-        self._sources = snapshot_sources(namespace.name) | _OWN_SOURCES
+        self.namespace = namespace or _own_namespace(api)
+        self._sources = snapshot_sources(self.namespace, brief=brief) | _OWN_SOURCES
+
+    def declarations(self) -> Snapshot:
+        """The cluster without anything that each node has."""
+        return self._read({key: each for key, each in self._sources.items() if each.kind in _DECLARING}).snapshot
 
     def read(self, node: str | None = None) -> Cluster:
         """The cluster now. With `node` it has no other node, and no pod of another: not even the controller's."""
-        sources = [_on_node(each, node) if node else each for each in self._sources.values()]
-        with ThreadPoolExecutor(len(sources)) as threads:
-            views = dict(zip(self._sources, threads.map(self._list, sources), strict=True))
-        missing = [key for key, each in views.items() if each is None]
-        return self._cluster({key: each or {} for key, each in views.items()}, missing)
+        return self._read({key: _on_node(each, node) if node else each for key, each in self._sources.items()})
 
     def watch(self) -> Iterator[Cluster | None]:
         """The cluster now and after each change, and None when the API server is lost. Raises a lasting refusal."""
@@ -92,25 +90,11 @@ class Reader:
             for informer in informers.values():
                 informer.stop()
 
-    def pod(self, name: str, namespace: str) -> Workload | None:
-        found = self._api.get(kinds.POD, name, namespace)
-        pod = TenantPodView.of(found) if found else None
-        return None if pod is None else Workload(pod, None, None, self._warnings(pod), self._placed_pods)
-
-    def virtual_machine(self, name: str, namespace: str) -> Workload | None:
-        found = self._api.get(kinds.VIRTUAL_MACHINE, name, namespace)
-        machine = MachineView.of(found) if found else None
-        found = self._api.get(kinds.VIRTUAL_MACHINE_INSTANCE, name, namespace)
-        instance = InstanceView.of(found) if found else None
-        if machine is None and instance is None:
-            return None
-        pod = self._launcher_pod(instance) if instance else None
-        return Workload(pod, machine, instance, self._warnings(pod) + self._warnings(instance), self._placed_pods)
-
-    def _launcher_pod(self, instance: InstanceView) -> TenantPodView | None:
-        selector = f"kubevirt.io=virt-launcher,kubevirt.io/created-by={instance.uid}"
-        pods = map(TenantPodView.of, self._api.items(kinds.POD, instance.namespace, labelSelector=selector))
-        return max(pods, key=lambda each: each.created, default=None)
+    def _read(self, sources: Mapping[str, Source]) -> Cluster:
+        with ThreadPoolExecutor(len(sources)) as threads:
+            views = dict(zip(sources, threads.map(self._list, sources.values()), strict=True))
+        missing = [key for key, each in views.items() if each is None]
+        return self._cluster({key: views.get(key) or {} for key in self._sources}, missing)
 
     def _refusal(self, broken: list[str]) -> ApiError | None:
         """Why the first broken informer is refused. It keeps its errors to itself, so its request is made again."""
@@ -120,16 +104,6 @@ class Reader:
             except ApiError as error:
                 return error if error.code in (401, 403) else None
         return None
-
-    def _warnings(self, about: View | None) -> list[EventView]:
-        if about is None:
-            return []
-        selector = f"type=Warning,involvedObject.uid={about.uid}"
-        return list(map(EventView.of, self._api.items(kinds.EVENT, about.namespace, fieldSelector=selector)))
-
-    def _placed_pods(self) -> Iterator[TenantPodView]:
-        placed = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
-        return (pod for _, pod in Source(kinds.POD, TenantPodView.of, selectors=placed).read(self._api))
 
     def _list(self, source: Source) -> dict[str, Any] | None:
         """None if the kind is not served."""
@@ -145,6 +119,14 @@ class Reader:
         lacking = tuple(self._sources[key].kind.name for key in missing if not self._sources[key].optional)
         snapshot = replace(snapshot_of(self._api, self._clock.time(), shared), missing_kinds=lacking)
         return Cluster(snapshot, **{key: views[key] for key in _OWN_SOURCES})
+
+
+def _own_namespace(api: Api) -> str:
+    found = map(View.of, api.items(kinds.NAMESPACE, labelSelector=f"{OURS},{names.COMPONENT_LABEL}=namespace"))
+    namespace = min(found, key=lambda each: each.deleting, default=None)  # an old one may linger beside the new
+    if namespace is None:
+        raise NotInstalledError
+    return namespace.name
 
 
 def _on_node(source: Source, node: str) -> Source:

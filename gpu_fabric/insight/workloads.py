@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from gpu_fabric.api import scheduling
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.views.base import View
 from gpu_fabric.api.views.kubevirt import InstanceView, KubeVirtView, MachineView
@@ -14,6 +15,7 @@ from gpu_fabric.insight.demand import demand_of
 from gpu_fabric.insight.explanation import Explanation, explain_node, is_offering, states_text
 from gpu_fabric.insight.overview import OUT_OF_SERVICE, NodeOverview, node_overview
 from gpu_fabric.insight.placement import why_unplaced
+from gpu_fabric.spec import names
 from gpu_fabric.text import listing
 
 _MERELY_STARTING = ("ContainerCreating", "PodInitializing")
@@ -100,13 +102,41 @@ def _explain_pod(pod: TenantPodView, workload: Workload, cluster: Cluster, evalu
         return Explanation("waiting", Reason.SCHEDULING_GATED, message)
     namespace, claims = pod.namespace, []
     for declared, name in pod.claims:
+        if name and cluster.one_namespace and not cluster.claims:
+            continue  # the reader may not list claims
         if (claim := cluster.claims.get(f"{namespace}/{name}") if name else None) is None:
             # A quota or an admission policy refuses the claim that is made from a template, and the pod only waits.
             refusal = _latest_warning(workload, pod, ignoring="FailedScheduling")
+            if names.QUOTA in refusal:
+                return _over_quota(refusal)
             fix = f"mend this: {refusal}" if "forbidden" in refusal else f"create {declared} in {namespace}"
             return Explanation("waiting", Reason.CLAIM_MISSING, f"it has no claim yet; {fix}")
         claims.append(claim)
+    if cluster.one_namespace:
+        return _as_its_tenant_sees_it(pod)
     return why_unplaced(pod, demand_of(pod, claims, cluster, evaluation), cluster, evaluation, workload.placed_pods)
+
+
+def _over_quota(refusal: str) -> Explanation:
+    """The API server's answer has the cause, after the names of the policy and the object."""
+    cause = re.split("denied request: |is forbidden: ", refusal)[-1]
+    fix = ". Stop another VM of the namespace, or ask for fewer" if cause.startswith("exceeded quota") else ""
+    return Explanation("waiting", Reason.QUOTA_EXCEEDED, f"its namespace's quota refuses it: {cause}{fix}")
+
+
+def _as_its_tenant_sees_it(pod: TenantPodView) -> Explanation:
+    """Why a pod has no node, from the scheduler's words alone. They name no other pod."""
+    said = pod.scheduler_message
+    short = [name for name in scheduling.extended_requests(pod) if f"Insufficient {name}" in said]
+    if not said:
+        return Explanation("progressing", Reason.UNSCHEDULABLE, "no scheduler has tried it yet")
+    if short or "cannot allocate all claims" in said:
+        message = (
+            f"no node has {listing(short) or 'the GPUs of its claim'} free for it; it starts once one has, so wait, "
+            f"stop a VM of yours, or ask the cluster's administrators. The scheduler says: {said}"
+        )
+        return Explanation("waiting", Reason.GPUS_TAKEN, message)
+    return Explanation("waiting", Reason.UNSCHEDULABLE, f"the scheduler says: {said}")
 
 
 def _on_its_node(
@@ -172,6 +202,8 @@ def _without_pod(workload: Workload, cluster: Cluster) -> Explanation:
         return Explanation(
             "waiting", Reason.DISK_NOT_READY, f"it is in {shown}; see its DataVolume and PersistentVolumeClaim"
         )
+    if names.QUOTA in said:
+        return _over_quota(said)
     if said:
         return Explanation("failed", Reason.KUBE_VIRT_REFUSED, f"KubeVirt has made no pod for it; mend this: {said}")
     if shown == "Stopped":

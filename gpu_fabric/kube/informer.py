@@ -81,6 +81,7 @@ class Informer(Generic[_T]):
         **selectors: str,
     ) -> None:
         self.kind = kind
+        self.watch_seconds = _WATCH_SECONDS  # the least and the most that one watch lasts
         self._api = api
         self._on_change = on_change
         self._namespace = namespace
@@ -200,7 +201,7 @@ class Informer(Generic[_T]):
             self._on_change()
 
     def _watch(self) -> None:
-        seconds, began = random.randint(*_WATCH_SECONDS), self._clock.monotonic()
+        seconds, began = random.randint(*self.watch_seconds), self._clock.monotonic()
         events = self._api.watch(self.kind, str(self._version), self._namespace, seconds=seconds, **self._selectors)
         for event, obj in events:
             if self._stopped.is_set():

@@ -45,8 +45,10 @@ class Lab:
         iommu: bool = True,
         nvidia_driver: bool = True,
         vfio_ids: Sequence[str] = (),
+        kubelet_dir: str = names.KUBELET_DIR,
     ) -> LabNode:
         host = SimulatedHost.create(self.folder / "n" / name, machine, iommu, nvidia_driver, vfio_ids=vfio_ids)
+        host.kubelet_dir = kubelet_dir
         node = LabNode(self.api, name, host)
         self._register(node, {MACHINE_LABEL: machine, **labels}, [_PREFER_CONTROL_NODE, *taints])
         return node

@@ -17,6 +17,7 @@ from gpu_fabric.publish.kubelet.api import deviceplugin_pb2_methods as plugin_me
 from gpu_fabric.publish.kubelet.api import podresources_pb2 as lister_api
 from gpu_fabric.publish.kubelet.api import podresources_pb2_methods as lister_methods
 from gpu_fabric.publish.kubelet.plugin_server import API_VERSION, HEALTHY
+from gpu_fabric.spec.names import KUBELET_DIR
 from gpu_fabric.spec.resources import DRA_DRIVER
 
 import grpc  # isort: skip  (gpu_fabric.publish configures it first)
@@ -77,11 +78,12 @@ class DeviceManager:
         on_change: Callable[[], None] = lambda: None,
         clock: Clock | None = None,
         dra: DraManager | None = None,
+        kubelet_dir: str = KUBELET_DIR,
     ) -> None:
         self.serves_get = True  # the feature gate KubeletPodResourcesGet
-        self._root = host_root
+        self._root, self._paths = host_root, sockets.KubeletPaths(host_root, kubelet_dir)
         self._clock = clock or Clock()
-        self.dra = dra or DraManager(host_root, self._clock)
+        self.dra = dra or DraManager(self._paths, self._clock)
         self._on_change = on_change
         self._lock = threading.RLock()
         self._admitting = threading.Lock()
@@ -95,9 +97,9 @@ class DeviceManager:
 
     def start(self) -> None:
         """Like the kubelet, it first deletes every plugin's socket."""
-        for socket in (sockets.REGISTRATION, sockets.POD_RESOURCES):
-            (self._root / socket).parent.mkdir(parents=True, exist_ok=True)
-        for path in (self._root / sockets.PLUGIN_FOLDER).iterdir():
+        for socket in (self._paths.registration, self._paths.pod_resources):
+            socket.parent.mkdir(parents=True, exist_ok=True)
+        for path in self._paths.device_plugins.iterdir():
             if path.is_socket():
                 path.unlink(missing_ok=True)
         self._forgetful_until = self._clock.monotonic() + _FORGETFUL_SECONDS if self._pods else 0.0
@@ -107,8 +109,8 @@ class DeviceManager:
             lister_methods.GET_ALLOCATABLE_RESOURCES.served_by(self._list_healthy),
         ]
         self._servers = [
-            rpc.listen(self._root / sockets.POD_RESOURCES, lister),
-            rpc.listen(self._root / sockets.REGISTRATION, [plugin_methods.REGISTER.served_by(self._register)]),
+            rpc.listen(self._paths.pod_resources, lister),
+            rpc.listen(self._paths.registration, [plugin_methods.REGISTER.served_by(self._register)]),
         ]
         self.dra.start()
 
@@ -245,7 +247,7 @@ class DeviceManager:
     def _register(self, request: plugin_api.RegisterRequest, context: grpc.ServicerContext) -> plugin_api.Empty:
         if request.version != API_VERSION:
             context.abort(grpc.StatusCode.UNKNOWN, f'requested API version "{request.version}" is not supported')
-        channel = rpc.connect(self._root / sockets.PLUGIN_FOLDER / request.endpoint)
+        channel = rpc.connect(self._paths.device_plugins / request.endpoint)
         try:
             options = plugin_methods.GET_DEVICE_PLUGIN_OPTIONS.call(channel, plugin_api.Empty(), timeout=_DIAL_SECONDS)
         except grpc.RpcError as error:

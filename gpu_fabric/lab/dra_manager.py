@@ -54,8 +54,8 @@ class _Claim:
 class DraManager:
     """Thread-safe. Call `sync` several times a second. NVIDIA's simulated driver is not its business."""
 
-    def __init__(self, host_root: Path, clock: Clock, wipe_slices: WipeSlices = lambda _: True) -> None:
-        self._folder, self._clock, self._wipe_slices = host_root / sockets.REGISTRY_FOLDER, clock, wipe_slices
+    def __init__(self, paths: sockets.KubeletPaths, clock: Clock, wipe_slices: WipeSlices = lambda _: True) -> None:
+        self._folder, self._clock, self._wipe_slices = paths.registry, clock, wipe_slices
         self._lock = threading.RLock()
         self._running = False
         self._seen: dict[Path, object] = {}

@@ -11,6 +11,7 @@ from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.lab.dra_manager import DraManager
 from gpu_fabric.lab.hardware import SimulatedHost
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 
 _RESOURCES = {"cpu": "224", "memory": "2Ti", "ephemeral-storage": "2Ti", "pods": "250"}
 _RETRY_SECONDS = 0.5
@@ -29,7 +30,7 @@ class LabNode:
         self._stale = threading.Event()
         self.closed = threading.Event()
         self._published: set[str] = set()
-        self._dra = DraManager(host.root, Clock(), self._wipe_slices) if host else None
+        self._dra = DraManager(KubeletPaths.of(host), Clock(), self._wipe_slices) if host else None
         self.devices = self._new_device_manager()
 
     @property
@@ -80,7 +81,7 @@ class LabNode:
     def _new_device_manager(self) -> DeviceManager | None:
         if self._host is None:
             return None
-        devices = DeviceManager(self._host.root, self._stale.set, dra=self._dra)
+        devices = DeviceManager(self._host.root, self._stale.set, dra=self._dra, kubelet_dir=self._host.kubelet_dir)
         devices.start()
         return devices
 

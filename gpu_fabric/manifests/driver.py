@@ -52,13 +52,14 @@ def driver_objects(
     name = driver_daemon_set_name(pool_name, settings)
     if name is None or settings is None:
         return {}
+    image = placement.mirrored(settings.driver.resolved_image, is_default=settings.driver.image is None)
     pod = {
         "serviceAccountName": name,
         "automountServiceAccountToken": False,
         "hostPID": True,
         "terminationGracePeriodSeconds": 120,
-        "initContainers": [_init_container(settings.driver)],
-        "containers": [_container(settings)],
+        "initContainers": [_init_container(image)],
+        "containers": [_container(settings, image)],
         "volumes": [
             *({"name": key, "hostPath": {"path": path} | volume} for key, (path, volume, _) in _MOUNTS.items()),
             {"name": "host-dev", "hostPath": {"path": "/dev"}},
@@ -75,10 +76,10 @@ def driver_objects(
     }
 
 
-def _init_container(driver: DriverSettings) -> Object:
+def _init_container(image: str) -> Object:
     return {
         "name": "wait-for-switches",
-        "image": driver.resolved_image,
+        "image": image,
         **_shell(scripts.CONTAINER_INIT),
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
         "securityContext": _PRIVILEGED,
@@ -87,12 +88,12 @@ def _init_container(driver: DriverSettings) -> Object:
     }
 
 
-def _container(settings: FabricManagerSettings) -> Object:
+def _container(settings: FabricManagerSettings, image: str) -> Object:
     driver = settings.driver
     probe = {"exec": _shell(scripts.CONTAINER_PROBE), "periodSeconds": _PROBE_PERIOD_SECONDS, "timeoutSeconds": 10}
     return {
         "name": "driver",
-        "image": driver.resolved_image,
+        "image": image,
         **_shell(scripts.CONTAINER_START),
         "env": [
             common.field_env("NODE_NAME", "spec.nodeName"),

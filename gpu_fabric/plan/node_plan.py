@@ -34,6 +34,7 @@ class GpuGroup:
     count: int | None = field(default=None, compare=False)  # a new one only changes what is reported
     numa_hints: bool = False  # whether our own device plugin gives them
     partition_sizes: tuple[int, ...] = ()  # those that our own publisher offers
+    whole_board: bool = field(default=False, compare=False)  # the API server enforces it
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def _group(pool: PoolKeys) -> GpuGroup:
         device_class=resources.device_class(pool) if publisher.interface is Interface.DRA else None,
         dra=resolve_dra(pool) if publisher is NVIDIA_DRA else None,
         partition_sizes=resources.PARTITION_SIZES if by_claims else tuple(offered.partitions),
+        whole_board=bool(pool.whole_board),
     )
 
 

@@ -1,7 +1,10 @@
 """The publisher of a pool whose GPUs someone else's pod or the host offers."""
 
+from collections.abc import Collection
+
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.outcome import Outcome
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.plan.publishers import RunBy
 from gpu_fabric.publish.kubelet.pod_resources import PodList
@@ -26,6 +29,9 @@ class ExternalPublisher:
         """It has no grants."""
 
     def offered(self) -> dict[str, int]:
+        return {}
+
+    def free(self, sizes: Collection[int], *, with_switches: bool) -> Free:
         return {}
 
     def close(self) -> None:

@@ -10,6 +10,8 @@ from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host, HostError
 from gpu_fabric.outcome import Fault, Outcome
+from gpu_fabric.plan import capacity
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import GpuGroup, NodePlan
 from gpu_fabric.plan.publishers import SHARE_PLUGIN, Interface, RunBy
 from gpu_fabric.publish import stock
@@ -23,9 +25,10 @@ from gpu_fabric.publish.errors import KubeletError, RecordError
 from gpu_fabric.publish.external import ExternalPublisher
 from gpu_fabric.publish.kubelet import rivals
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.publish.publisher import NodePublisher, PatchStatus, ReadStatus, Services, Usable
 from gpu_fabric.publish.workloads import find_workloads
-from gpu_fabric.spec.resources import DRA_DRIVER
+from gpu_fabric.spec.resources import DRA_DRIVER, PARTITION_SIZES
 
 
 def _own_publishers(services: Services, cluster: Cluster | None) -> dict[Interface | None, NodePublisher]:
@@ -52,7 +55,7 @@ class Publishing:
         read_node_status: ReadStatus = lambda: None,
         cluster: Cluster | None = None,
     ) -> None:
-        kubelet = PodResourcesClient(host.root, pod, host.clock)
+        kubelet = PodResourcesClient(KubeletPaths.of(host), pod, host.clock)
         self._services = Services.build(host, state_dir, kubelet, patch_node_status, wake, read_node_status)
         self._own = _own_publishers(self._services, cluster)
         self.share = Share(self._services, pod.partition("/")[0])
@@ -160,6 +163,13 @@ class Publishing:
 
     def offered(self) -> dict[str, int]:
         return {resource: count for each in self._own.values() for resource, count in each.offered().items()}
+
+    def free(self, group: GpuGroup, gpus: int) -> Free | None:
+        """How many VMs of each size could get GPUs, where the node has so many for them. None if we do not publish."""
+        if group.publisher.run_by is not RunBy.AGENT or group.publisher.interface not in self._own:
+            return None
+        sizes = PARTITION_SIZES if group.partition_sizes else capacity.cut_sizes(gpus)
+        return self._own[group.publisher.interface].free(sizes, with_switches=group.whole_board)
 
     def free_leaked(self, board: Board, in_use: Collection[str] | None) -> None:
         self._services.partitions.free_leaked(board, in_use)

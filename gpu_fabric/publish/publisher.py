@@ -9,6 +9,7 @@ from gpu_fabric.fabric import Board
 from gpu_fabric.host import Host
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci import Inventory, UsableGroup
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.publish.claims.devices import VfioUsers
 from gpu_fabric.publish.claims.ledger import Claims
@@ -84,6 +85,9 @@ class NodePublisher(Protocol):
 
     def offered(self) -> dict[str, int]:
         """How many healthy devices it offers, held or free, by resource."""
+
+    def free(self, sizes: Collection[int], *, with_switches: bool) -> Free:
+        """How many VMs of each size it could serve one after another. `with_switches`: each takes every NVSwitch."""
 
     def close(self) -> None:
         """Stop serving, for the agent's shutdown. Grants, partitions, CDI files and the Node stay as they are."""

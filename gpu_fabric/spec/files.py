@@ -39,6 +39,11 @@ def load_cluster(path: Path | str) -> ClusterSpec:
     return ClusterSpec.parse(data, str(path))
 
 
+def has_secrets(cluster: ClusterSpec, key: str | None = None) -> bool:
+    """Whether a cluster from a stack file has a placeholder for a secret: anywhere, or under one key at any depth."""
+    return f'{json.dumps(key) if key else ""}: "{_SECRET_PLACEHOLDER}"' in json.dumps(cluster.to_data())
+
+
 def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:

@@ -47,8 +47,10 @@ POOL_FINALIZER_PREFIX = f"pool.{GROUP}/"
 
 AGENT = "gpu-fabric-agent"
 CONTROLLER = "gpu-fabric-controller"
+QUOTA = "gpu-fabric-quota"  # a tenant's ResourceQuota. The names of its policies start with it
 INSTALLATION = "gpu-fabric-installation"
 
+KUBELET_DIR = "/var/lib/kubelet"
 CONTAINER_DRIVER_ROOT = "/run/nvidia/driver"  # where NVIDIA's driver container mounts its root on the node
 
 HTTP_PORT = 9465  # /healthz, /readyz and /metrics of both

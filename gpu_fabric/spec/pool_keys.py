@@ -111,6 +111,8 @@ class PoolSettings(Model):
     """Which GPUs of each node are taken. The default is every NVIDIA GPU."""
     container_gpus: Annotated[GpuShare | None, OnChange.RESPLIT, RESOLVED, PLAIN] = None
     """In a VM pool: how many GPUs of each node stay on NVIDIA's driver, for containers. Unset means 0."""
+    whole_board: Annotated[bool | None, OnChange.LIVE, PLAIN] = None
+    """On HGX boards: admit only requests for all 8 GPUs, in full passthrough with every NVSwitch. Unset means off."""
     max_unavailable: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=1, ge=1, le=100_000)
     """How many nodes that offer GPUs may be changed at once. Other nodes never wait."""
     max_failed: Annotated[WholeNumber, OnChange.NONE, UNREAD_OUTPUT] = Field(default=0, ge=0, le=100_000)

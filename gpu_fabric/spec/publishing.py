@@ -19,7 +19,7 @@ from gpu_fabric.spec.base.marks import (
     OnChange,
 )
 from gpu_fabric.spec.base.model import CelRule, Model, fold
-from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, Image, ObjectName, Text
+from gpu_fabric.spec.base.values import DNS_NAME_PATTERN, PATH_PATTERN, Image, ObjectName, Text
 
 Publisher = Literal[
     "device-plugin", "gpu-fabric-dra", "nvidia-device-plugin", "dra", "host-device-plugin", "host-dra", "none"
@@ -112,7 +112,7 @@ _Version = Annotated[
 _HostPath = Annotated[
     str,
     Text(
-        r"/|(/[.]?[-A-Za-z0-9_][-A-Za-z0-9_.]*)+/?",
+        f"/|{PATH_PATTERN}",
         256,
         "is not an absolute path of letters, digits and -_. only; write it like /run/nvidia/driver",
         lambda text: text.rstrip("/") or "/",

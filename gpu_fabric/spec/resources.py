@@ -24,6 +24,8 @@ __all__ = [
 
 DRA_DRIVER = "gpu.nvidia.com"
 NVIDIA_GPU = "nvidia.com/gpu"
+SUFFIXES = (*(f"x{size}" for size in PARTITION_SIZES), "slots", "nvswitch", "audio")
+DIGEST_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def _suffixed(base: str, suffix: str) -> str:
     domain, _, name = base.partition("/")
     room = LONGEST_RESOURCE_NAME - len(f"-{suffix}")
     if len(name) > room:
-        digest = f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        digest = f"-{hashlib.sha256(name.encode()).hexdigest()[:DIGEST_LENGTH]}"
         name = name[: room - len(digest)] + digest
     return f"{domain}/{name}-{suffix}"
 

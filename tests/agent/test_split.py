@@ -11,6 +11,7 @@ from gpu_fabric.agent.steps.split import RETRY_SECONDS
 from gpu_fabric.lab.publishers.slices import gpu_uuid
 from gpu_fabric.publish.containers import choice
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.spec import names
 from tests.agent.rig import BASE, eventually, pod, pool
 from tests.publish.test_foreign import Anything
@@ -46,7 +47,7 @@ def until(rig, spec, reason):
 @contextlib.contextmanager
 def nvidia_plugin(rig, plugin_pod=PLUGIN_POD):
     rig.kubelet.admit(plugin_pod)
-    server = PluginServer(rig.host.root, "nvidia-gpu.sock", "nvidia.com/gpu", Anything(), rig.clock)
+    server = PluginServer(KubeletPaths.of(rig.host), "nvidia-gpu.sock", "nvidia.com/gpu", Anything(), rig.clock)
     server.offer({gpu_uuid(rig.host, each): True for each in on(rig, "nvidia")})
     server.maintain()
     eventually(lambda: rig.kubelet.allocatable().get("nvidia.com/gpu"))

@@ -5,6 +5,7 @@ import itertools
 from gpu_fabric.api.views.dra import ClaimView
 from gpu_fabric.lab.dra_manager import DraManager
 from gpu_fabric.publish.errors import ClusterError
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.spec import own_dra
 from tests.agent.rig import Rig, eventually, pool
 from tests.spec.declarations import OWN_DRA
@@ -99,4 +100,4 @@ class DraRig(Rig):
         eventually(lambda: self.nvidia.active() == sorted(numbers))
 
     def _dra_manager(self):
-        return DraManager(self.host.root, self.clock, self.cluster.wipe)
+        return DraManager(KubeletPaths.of(self.host), self.clock, self.cluster.wipe)

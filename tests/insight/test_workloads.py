@@ -1,8 +1,8 @@
 import pytest
 
+from gpu_fabric.api import scheduling
 from gpu_fabric.api.views.node import NodeView, Taint
 from gpu_fabric.api.views.tenant_pod import TenantPodView
-from gpu_fabric.insight import scheduling
 from gpu_fabric.spec import names
 from tests.insight.scenes import ADDRESSES, BY_DRA, GPU, SHARED, Scene, pod
 

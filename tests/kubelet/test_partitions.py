@@ -12,8 +12,9 @@ from gpu_fabric.kube.api import ApiError
 from gpu_fabric.lab.processes import wait_for
 from gpu_fabric.publish.device_plugin import tracker
 from gpu_fabric.publish.errors import KubeletError
-from gpu_fabric.publish.kubelet import pod_resources, sockets
+from gpu_fabric.publish.kubelet import pod_resources
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.kubelet.installation import POOL, Installation, make_board
 from tests.kubelet.namespaces import running_node
 
@@ -128,7 +129,7 @@ def test_restarts_of_the_kubelet_and_the_agent_release_nothing(board):
     board.ask("vm", 4)
     number = board.partition_of("vm", 4)
     started, log_before = board.node.report("vm").started, len(board.log("agent"))
-    observer = pod_resources.PodResourcesClient(board.host.root, "default/vm", board.host.clock)
+    observer = pod_resources.PodResourcesClient(KubeletPaths.of(board.host), "default/vm", board.host.clock)
 
     def registered():
         assert number in board.nvidia.active()
@@ -164,7 +165,7 @@ def test_a_rival_pauses_the_node_and_its_vm_survives_a_kubelet_restart(board):
     board.use("flexible")
     board.ask("vm", 2)
     number = board.partition_of("vm", 2)
-    rival = PluginServer(board.host.root, "anonymous.sock", "example.com/h100", None, board.host.clock)
+    rival = PluginServer(KubeletPaths.of(board.host), "anonymous.sock", "example.com/h100", None, board.host.clock)
     rival.offer({gpu.address: True for gpu in board.host.layout.gpus})
     rival.maintain()
     try:
@@ -227,4 +228,4 @@ def test_deleting_the_pool_waits_for_its_vm_and_then_leaves_nothing(board):
     assert not board.nvidia.active()
     assert not any(board.ours("capacity").values())
     assert SLOTS not in board.ours("capacity")
-    assert not list(board.host.path(sockets.PLUGIN_FOLDER).glob("gpu-fabric-*"))
+    assert not list(KubeletPaths.of(board.host).device_plugins.glob("gpu-fabric-*"))

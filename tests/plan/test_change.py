@@ -31,6 +31,7 @@ CHANGES = {
     "maxFailed": (VMS, 2),
     "containerGpus": (SHARED_VMS, 4),
     "dra.driver": (DRA_VMS, "gpu-fabric"),
+    "wholeBoard": (VMS, True),
     "paused": (VMS, True),
     "devices.ids": (VMS, ["10de:2330"]),
     "devices.addresses": (VMS, ["0000:3b:00.0"]),

@@ -8,9 +8,10 @@ import pytest
 
 from gpu_fabric.api.gpu_node import GpuNodeSpec, GpuNote
 from gpu_fabric.publish.device_plugin.servers import socket_name
-from gpu_fabric.publish.kubelet import rpc, sockets
+from gpu_fabric.publish.kubelet import rpc
 from gpu_fabric.publish.kubelet.api import deviceplugin_pb2, deviceplugin_pb2_methods
 from gpu_fabric.publish.kubelet.device_ids import device_id
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.agent import rig
 from tests.agent.rig import BASE, eventually, pod
 
@@ -136,7 +137,7 @@ class PoolRig(rig.Rig):
     def refusal_of(self, resource):
         """Why the plugin refuses an Allocate that the kubelet had sent before it saw the latest list."""
         request = deviceplugin_pb2.AllocateRequest(container_requests=[{"devices_ids": [device_id(self.gpus[0])]}])
-        socket = self.host.path(sockets.PLUGIN_FOLDER) / socket_name(resource)
+        socket = KubeletPaths.of(self.host).device_plugins / socket_name(resource)
         with rpc.connect(socket) as channel, pytest.raises(Exception, match="FAILED_PRECONDITION") as refusal:
             deviceplugin_pb2_methods.ALLOCATE.call(channel, request, timeout=30)
         return refusal.value.details()

@@ -10,6 +10,7 @@ from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.plan.resolve import resolve
 from gpu_fabric.publish.kubelet import rivals
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.agent.rig import BASE, pod
 from tests.publish.rig import pool
 
@@ -40,7 +41,7 @@ class Anything:
 
 @contextlib.contextmanager
 def plugin(rig, resource, ids):
-    server = PluginServer(rig.host.root, "anonymous.sock", resource, Anything(), rig.clock)
+    server = PluginServer(KubeletPaths.of(rig.host), "anonymous.sock", resource, Anything(), rig.clock)
     server.offer(dict.fromkeys(ids, True))
     server.maintain()
     rig.until(lambda: rig.kubelet.allocatable().get(resource))

@@ -11,7 +11,6 @@ import pytest
 from gpu_fabric.lab.device_manager import AdmissionError, PreStartError
 from gpu_fabric.publish.claims import record
 from gpu_fabric.publish.device_plugin.tracker import GRACE_SECONDS
-from gpu_fabric.publish.kubelet import sockets
 from tests.agent.rig import AGENT_POD, BASE, eventually, pod
 from tests.publish.rig import SHARED, pool
 
@@ -224,7 +223,7 @@ def test_withdrawal_after_an_agent_restart_leaves_nothing_behind(rig):
     assert not kata.board.active
     assert kata.status == {"capacity": {}, "allocatable": {}}
     assert list(theirs.parent.iterdir()) == [theirs]
-    assert kata.host.names(sockets.PLUGIN_FOLDER) == ["kubelet.sock"]
+    assert kata.host.names("var/lib/kubelet/device-plugins") == ["kubelet.sock"]
 
 
 @slow

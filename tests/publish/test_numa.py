@@ -8,9 +8,10 @@ from gpu_fabric.pci import Kind
 from gpu_fabric.publish.claims.devices import Device
 from gpu_fabric.publish.device_plugin.offer import Offer, ResourceNames, Usage
 from gpu_fabric.publish.device_plugin.servers import socket_name
-from gpu_fabric.publish.kubelet import rpc, sockets
+from gpu_fabric.publish.kubelet import rpc
 from gpu_fabric.publish.kubelet.api import deviceplugin_pb2, deviceplugin_pb2_methods
 from gpu_fabric.publish.kubelet.device_ids import address_of
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.agent.rig import BASE
 from tests.publish.rig import SHARED
 
@@ -28,7 +29,7 @@ def offer_on(nodes):
 
 def told(node, resource):
     """Each device's NUMA nodes in the list that a kubelet gets, in the order of their addresses."""
-    with rpc.connect(node.host.path(sockets.PLUGIN_FOLDER) / socket_name(resource)) as channel:
+    with rpc.connect(KubeletPaths.of(node.host).device_plugins / socket_name(resource)) as channel:
         first = next(iter(deviceplugin_pb2_methods.LIST_AND_WATCH.call(channel, deviceplugin_pb2.Empty())))
     devices = sorted(first.devices, key=lambda device: address_of(device.ID))
     return [[each.ID for each in d.topology.nodes] if d.HasField("topology") else None for d in devices]

@@ -11,9 +11,10 @@ import pytest
 from gpu_fabric.clock import Clock
 from gpu_fabric.lab.device_manager import DeviceManager
 from gpu_fabric.publish.errors import KubeletError
-from gpu_fabric.publish.kubelet import rpc, sockets
+from gpu_fabric.publish.kubelet import rpc
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer
 from gpu_fabric.publish.kubelet.pod_resources import PodResourcesClient
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.agent.rig import eventually
 
 _HEADERS, _SETTINGS, _GOAWAY = 1, 4, 7
@@ -45,14 +46,14 @@ class GoingAway(socketserver.StreamRequestHandler):
 
 
 def test_a_call_that_the_kubelet_turns_away_is_not_repeated_by_grpc(root):
-    path = root / sockets.POD_RESOURCES
+    path = KubeletPaths(root).pod_resources
     path.parent.mkdir(parents=True)
     with socketserver.ThreadingUnixStreamServer(str(path), GoingAway) as server:
         server.requests, server.daemon_threads = 0, True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             with pytest.raises(KubeletError, match="does not answer"):
-                PodResourcesClient(root, "gpu-fabric/agent", Clock()).allocatable()
+                PodResourcesClient(KubeletPaths(root), "gpu-fabric/agent", Clock()).allocatable()
         finally:
             server.shutdown()
     assert server.requests == 1
@@ -61,7 +62,7 @@ def test_a_call_that_the_kubelet_turns_away_is_not_repeated_by_grpc(root):
 def test_a_socket_that_the_kubelet_removes_as_it_is_made_is_made_again(root, monkeypatch):
     kubelet, listen = DeviceManager(root), rpc.listen
     kubelet.start()
-    plugin = PluginServer(root, "ours.sock", "example.com/gpu", None, Clock())
+    plugin = PluginServer(KubeletPaths(root), "ours.sock", "example.com/gpu", None, Clock())
     plugin.offer({"a": True})
     try:
         with monkeypatch.context() as patch:

@@ -43,8 +43,9 @@ def test_the_keys_that_cannot_be_outputs():
     """A key that joins these breaks programs that give it an Output."""
     in_pool = """name workload fabric_manager fabric_manager.driver fabric_manager.driver.source dra
         dra.standard_device_classes device_plugin device_plugin.enabled device_plugin.pass_device_specs
-        node_image node_image.os node_image.variant container_gpus dra.driver"""
+        node_image node_image.os node_image.variant container_gpus dra.driver whole_board"""
     expected = {"wait", "timeout_seconds", "monitoring", "monitoring.alerts", "monitoring.dashboard", "pools"}
+    expected |= {"accept_warnings", "quotas", "quotas.gpus", "quotas.sizes"}
     plain = {".".join(path) for path, marks in fields_under(ClusterSpec) if marks.plain}
     assert plain == expected | {f"pools.{key}" for key in in_pool.split()}
 

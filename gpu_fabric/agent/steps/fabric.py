@@ -39,8 +39,8 @@ class PrepareFabric(Step):
             reason = Reason.FABRIC_MANAGER_READY if node.inventory.nvswitches else Reason.DRIVER_READY
             return StepResult(reason.outcome(warnings=warnings))
         if plan.primary.binder == "agent" and node.inventory.nvswitches:
-            warning = f"Mode full-passthrough: {hardware.PART_OF_BOARD_WARNING}."
-            return StepResult(Reason.FULL_PASSTHROUGH.outcome(warnings=(warning,)))
+            warning = f"{Reason.PART_OF_A_BOARD}: in mode full-passthrough {hardware.PART_OF_BOARD_WARNING}."
+            return StepResult(Reason.FULL_PASSTHROUGH.outcome(warnings=() if plan.primary.whole_board else (warning,)))
         return StepResult(Reason.FABRIC_MANAGER_NOT_NEEDED.outcome())
 
     def undo(self, plan: NodePlan, node: NodeFacts) -> StepResult:

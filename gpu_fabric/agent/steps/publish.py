@@ -73,6 +73,6 @@ class Publish(Step):
 def from_kubelet(outcome: Outcome) -> StepResult:
     """The result of publishing, whose waits all have the same time."""
     at_fault = outcome.reason in (Reason.WAITING_FOR_KUBELET, Reason.ASKING_KUBELET)
-    where = ": check the kubelet, and its sockets in /var/lib/kubelet" if at_fault else ""
+    where = ": check the kubelet, and that kubeletDir is its --root-dir" if at_fault else ""
     advice = f"Still so after {_KUBELET_SECONDS} s{where}."
     return StepResult(outcome, deadline=Deadline(outcome.reason, _KUBELET_SECONDS, advice))

@@ -42,6 +42,14 @@ class ShareView(NamedTuple):
     offered: bool
 
 
+class Holding(NamedTuple):
+    """The GPUs that one holder has on a node, and since when."""
+
+    holder: str
+    gpus: int
+    since: str
+
+
 class AgentReport(NamedTuple):
     """A GpuNode's status. `phase` is None until the agent has reported."""
 
@@ -56,7 +64,10 @@ class AgentReport(NamedTuple):
     workloads: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     share: ShareView | None = None  # the containers'
-    # Left empty by `GpuNodeView.brief`.
+    free: Mapping[int, int] | None = None  # by size; None unless a publisher of ours counts it
+    free_gpus: frozenset[str] = frozenset()  # those for VMs, where there is no `free`
+    holdings: tuple[Holding, ...] = ()
+    # Left empty by `GpuNodeView.brief`, but for the partitions of a report without `free`.
     conditions: tuple[ConditionView, ...] = ()
     devices: tuple[DeviceView, ...] = ()
     partitions: tuple[PartitionView, ...] = ()
@@ -91,7 +102,7 @@ class GpuNodeView(View):
 
     @classmethod
     def brief(cls, obj: Data) -> Self:
-        """Without conditions, devices and partitions. They are most of a status, and the controller reads none."""
+        """Without the conditions and devices, which are most of a status. The controller reads neither."""
         return cls.of(obj, details=False)
 
     @property
@@ -118,7 +129,8 @@ def _report(obj: Data, details: bool) -> AgentReport:
     status = obj.get("status")
     if not status:
         return NO_REPORT
-    share = status.get("containers")
+    share, free = status.get("containers"), status.get("free")
+    gpus = [each for each in list_at(status, "devices") if each["kind"] == "gpu" and each.get("selected")]
     report = AgentReport(
         phase=status.get("phase"),
         reason=ReportedReason(status.get("reason", "")),
@@ -131,17 +143,30 @@ def _report(obj: Data, details: bool) -> AgentReport:
         workloads=tuple(list_at(status, "workloads")),
         warnings=tuple(list_at(status, "warnings")),
         share=ShareView(tuple(list_at(share, "gpus")), bool(share.get("offered"))) if share else None,
+        free=None if free is None else {int(size): count for size, count in free.items() if size.isdecimal()},
+        free_gpus=_free_gpus(gpus) - set(list_at(share, "gpus")) if free is None else frozenset(),
+        holdings=_holdings(gpus),
+        partitions=tuple(map(_partition, list_at(status, "fabric", "partitions"))) if details or free is None else (),
     )
     if not details:
         return report
-    return report._replace(
-        conditions=conditions_of(obj),
-        devices=tuple(map(_device, list_at(status, "devices"))),
-        partitions=tuple(
-            PartitionView(each["id"], tuple(list_at(each, "addresses")), each.get("active", False))
-            for each in list_at(status, "fabric", "partitions")
-        ),
-    )
+    return report._replace(conditions=conditions_of(obj), devices=tuple(map(_device, list_at(status, "devices"))))
+
+
+def _free_gpus(gpus: list[Data]) -> frozenset[str]:
+    return frozenset(each["address"] for each in gpus if each.get("state", "free") == "free" and not each.get("holder"))
+
+
+def _holdings(gpus: list[Data]) -> tuple[Holding, ...]:
+    times: dict[str, list[str]] = {}
+    for each in gpus:
+        if holder := each.get("holder"):
+            times.setdefault(holder, []).append(each.get("since") or "")
+    return tuple(Holding(holder, len(since), min(since)) for holder, since in times.items())
+
+
+def _partition(data: Data) -> PartitionView:
+    return PartitionView(data["id"], tuple(list_at(data, "addresses")), data.get("active", False))
 
 
 def _device(data: Data) -> DeviceView:

@@ -28,6 +28,7 @@ class NodeView(View):
 
     ready: bool
     ready_changed: str  # when `ready` last changed, perhaps by the node's clock
+    unschedulable: bool
     boot_id: str
     taints: tuple[Taint, ...]
     allocatable: Mapping[str, str]
@@ -43,6 +44,7 @@ class NodeView(View):
             **metadata,
             ready=ready.status == "True",
             ready_changed=ready.since or metadata["created"],
+            unschedulable=bool(at(obj, "spec", "unschedulable")),
             boot_id=at(obj, "status", "nodeInfo", "bootID") or "",
             taints=tuple(
                 Taint(each["key"], each["effect"], each.get("value") or "", each.get("timeAdded") or "")

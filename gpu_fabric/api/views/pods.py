@@ -9,7 +9,13 @@ from gpu_fabric.spec import names
 # The variables that carry a pool's settings: the first into the driver's pod, the rest into the DRA driver's.
 # Pods of every release have them, so a name or the spelling of a value cannot change without draining nodes.
 # Unlike the revision they outlast an edit of our scripts and templates. Unlike the image, no webhook rewrites them.
-_SETTINGS = ("DRIVER_CONFIG_DIGEST", "FEATURE_GATES", "IMAGE_NAME", "NVIDIA_DRIVER_ROOT")
+_SETTINGS = (
+    "DRIVER_CONFIG_DIGEST",
+    "FEATURE_GATES",
+    "IMAGE_NAME",
+    "KUBELET_PLUGINS_DIRECTORY_PATH",
+    "NVIDIA_DRIVER_ROOT",
+)
 
 Settings = tuple[tuple[str, str], ...]
 

@@ -1,6 +1,7 @@
 """The deadlines of what the controller waits for."""
 
 import hashlib
+from collections.abc import Container
 
 from gpu_fabric.api.gpu_pool import DIGEST_LENGTH
 
@@ -37,7 +38,7 @@ class Deadlines:
             self.overdue[subject].append(wait)
         return late or (bool(self._known_overdue) and digest(*key) in self._known_overdue)
 
-    def end_pass(self) -> None:
-        """Forget the waits that this pass did not ask about."""
-        self._since = {key: self._since[key] for key in self._asked}
+    def end_pass(self, left_out: Container[str] = ()) -> None:
+        """Forget the waits that this pass did not ask about, unless it has `left_out` their subject."""
+        self._since = {key: since for key, since in self._since.items() if key in self._asked or key[0] in left_out}
         self._asked, self.overdue = set(), {}

@@ -1,7 +1,7 @@
 """Which pool each node belongs to."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import Note
@@ -24,25 +24,30 @@ class Membership:
     def __init__(self) -> None:
         self._resolved: dict[str, tuple[Object, ResolvedPool | None]] = {}
 
-    def node_states(self, snapshot: Snapshot, pools: Mapping[str, Pool]) -> list[NodeState]:
-        """Every node that a pool selects or that still has something of ours. Pools that overlap get a warning."""
+    def node_states(self, snapshot: Snapshot, pools: Mapping[str, Pool], among: Set[str]) -> list[NodeState]:
+        """Those nodes that a pool selects or that still have something of ours. Pools that overlap get a warning."""
         pods = defaultdict(list)
         for pod in snapshot.pods.values():
-            pods[pod.node].append(pod)
-        known, self._resolved = self._resolved, {}
+            if pod.node in among:
+                pods[pod.node].append(pod)
+        known = self._resolved
+        for name in known.keys() - snapshot.gpu_nodes.keys():
+            del known[name]
         contested = defaultdict(list)
         states = []
-        for name, node in sorted(snapshot.nodes.items()):
-            gpu_node, current = snapshot.gpu_nodes.get(name), None
+        for name in sorted(among):
+            node, gpu_node, current = snapshot.nodes[name], snapshot.gpu_nodes.get(name), None
             if gpu_node:
                 stored, current = known.get(name, (None, None))
                 if stored != gpu_node.pool:  # not by generation, which a restore of etcd hands out twice
                     current = _readable_pool(gpu_node)
-                self._resolved[name] = gpu_node.pool, current
+                known[name] = gpu_node.pool, current
             claimants = _claimants(node, gpu_node, pools)
             owner = claimants[0] if claimants else None
             if owner or gpu_node or _has_leftovers(node, pods[name]):
-                states.append(NodeState(node, gpu_node, owner, current, snapshot.daemon_sets, pods[name]))
+                states.append(
+                    NodeState(node, gpu_node, owner, current, snapshot.daemon_sets, pods[name], len(claimants) > 1)
+                )
             for other in claimants[1:]:
                 contested[claimants[0].name, other.name].append(name)
         for (older, younger), nodes in contested.items():

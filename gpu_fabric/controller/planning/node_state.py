@@ -31,6 +31,7 @@ class NodeState:
         current: ResolvedPool | None,
         daemon_sets: Mapping[str, DaemonSetView],
         pods: Sequence[PodView],
+        contested: bool = False,
     ) -> None:
         self.node = node
         self.gpu_node = gpu_node
@@ -38,6 +39,7 @@ class NodeState:
         self.desired = owner.resolved if owner else None
         self.current = current  # what its GpuNode has now, if this release can read that
         self.pods = pods
+        self.contested = contested  # a younger pool selects it too
         self._daemon_sets = daemon_sets
 
         self.name = node.name

@@ -9,7 +9,7 @@ from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.kubevirt import KubeVirtView
 from gpu_fabric.controller.integrations import kubevirt
 from gpu_fabric.controller.integrations.gpu_operator import plugin
-from gpu_fabric.controller.integrations.gpu_operator.restarts import DriverRestarts
+from gpu_fabric.controller.integrations.gpu_operator.restarts import DriverRestarts, has_work
 from gpu_fabric.controller.planning import controller_state, daemon_sets, finalizers, letting_go, rollout, summary
 from gpu_fabric.controller.planning.controller_state import Refused
 from gpu_fabric.controller.planning.deadlines import Deadlines, pool_subject
@@ -18,6 +18,8 @@ from gpu_fabric.controller.planning.membership import Membership
 from gpu_fabric.controller.planning.node_state import NodeState
 from gpu_fabric.controller.planning.pools import Pool, assemble
 from gpu_fabric.controller.planning.reports import report
+from gpu_fabric.controller.planning.resting import RestingNodes
+from gpu_fabric.controller.planning.stages import PendingChange
 from gpu_fabric.controller.planning.transition import Transition
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.controller.writes import Write, delete, patch
@@ -38,26 +40,27 @@ class Reconciliation:
     pools: Mapping[str, Pool] = field(default_factory=dict)
     summaries: dict[str, summary.Summary] = field(default_factory=dict)
     members: dict[str, summary.Member] = field(default_factory=dict)
+    changes: Mapping[str, PendingChange] = field(default_factory=dict)  # of the nodes that were not resting
     faults: Mapping[str, Exception] = field(default_factory=dict)
-
-    @property
-    def at_rest(self) -> bool:
-        """Whether only an event can change anything, and not the passing of time."""
-        nodes = (each.status.state == "ready" for each in self.members.values())  # one may have outlived its pool
-        return all(each.phase == "Ready" for each in self.summaries.values()) and all(nodes)
+    at_rest: bool = True  # only an event can change anything, and not the passing of time
 
 
 class Reconciler:
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
         self._membership = Membership()
+        self._resting = RestingNodes()
 
     def reconcile(self, snapshot: Snapshot, refused: Refused) -> Reconciliation:
         """One pass. `refused` has the API server's answer to each write that it turned down in the pass before."""
         faults = Faults()
         pools = assemble(snapshot, faults)
         result = Reconciliation(pools=pools, faults=faults.caught)
-        states = self._membership.node_states(snapshot, pools)
+        # A restart of the GPU Operator's driver is planned for all of its nodes together.
+        in_concert = has_work(snapshot, (pool.resolved.spec for pool in pools.values() if pool.resolved))
+        self._resting.wake(snapshot, pools, everyone=in_concert or bool(refused))
+        resting = self._resting.groups()
+        states = self._membership.node_states(snapshot, pools, snapshot.nodes.keys() - self._resting.members.keys())
         restarts = _driver_restarts(snapshot, pools, states, faults)
         lost = letting_go.lost_nodes(states, snapshot, self._deadlines)
         absent, gone = letting_go.without_node(snapshot)
@@ -70,32 +73,31 @@ class Reconciler:
 
         statuses = {name: each.status for name, each in decisions.items()}
         result.shared, restarting = restarts.begin(statuses)
-        kubevirt_writes = _kubevirt_writes(snapshot, pools, states, faults)
+        result.changes = {each.state.name: each.change for each in transitions}
+
+        every_kind = [*states, *(each.state for each in resting)]
+        kubevirt_writes = _kubevirt_writes(snapshot, pools, every_kind, faults)
         result.shared += kubevirt_writes
-        awaited = [state for state in states if not (state.owner and state.name in lost)]
+        awaited = [state for state in every_kind if not (state.owner and state.name in lost)]
         untidy = restarts.pools | {each.pool_name for each in absent}
         result.shared += _finalizer_writes(snapshot, pools, awaited, untidy, kubevirt_tidy=not kubevirt_writes)
-        result.shared += daemon_sets.tend(snapshot, pools, states, absent)
+        result.shared += daemon_sets.tend(snapshot, pools, every_kind, absent)
 
-        self._summarize(result, snapshot, states, statuses | restarting, refused)
+        planned = _members(states, statuses | restarting, refused)
+        result.members = self._resting.members | planned
+        self._summarize(result, snapshot, [*planned.values(), *resting], refused)
         _add_reports(result, snapshot)
-        self._deadlines.end_pass()
+        self._deadlines.end_pass(self._resting.members)
+        idle = (each.state.name for each in transitions if not each.needs_turn)
+        self._resting.take_in(planned[name] for name in idle if not decisions[name].writes)
         return result
 
     def _summarize(
-        self,
-        result: Reconciliation,
-        snapshot: Snapshot,
-        states: list[NodeState],
-        statuses: Mapping[str, NodeStatus],
-        refused: Refused,
+        self, result: Reconciliation, snapshot: Snapshot, every_kind: list[summary.Member], refused: Refused
     ) -> None:
         members = defaultdict(list)
-        for state in states:
-            answer = controller_state.refusal_of(state.name, refused)
-            status = NodeStatus("failed", Reason.WRITE_REFUSED, answer) if answer else statuses[state.name]
-            member = result.members[state.name] = summary.Member(state, status)
-            for name in state.pool_names:
+        for member in every_kind:
+            for name in member.state.pool_names:
                 members[name].append(member)
         general = [
             Note(Reason.WRITE_REFUSED, f"{kind} {name}: {answer}")
@@ -114,6 +116,19 @@ class Reconciler:
             result.summaries[name] = summary.summarize(pool, members[name], overdue=overdue)._replace(
                 controller_state=controller_state.of_pool(name, nodes, self._deadlines, refused)
             )
+        nodes_are_ready = all(each.status.state == "ready" for each in every_kind)  # one may have outlived its pool
+        result.at_rest = nodes_are_ready and all(each.phase == "Ready" for each in result.summaries.values())
+
+
+def _members(
+    states: list[NodeState], statuses: Mapping[str, NodeStatus], refused: Refused
+) -> dict[str, summary.Member]:
+    members = {}
+    for state in states:
+        answer = controller_state.refusal_of(state.name, refused)
+        status = NodeStatus("failed", Reason.WRITE_REFUSED, answer) if answer else statuses[state.name]
+        members[state.name] = summary.Member(state, status)
+    return members
 
 
 def _driver_restarts(

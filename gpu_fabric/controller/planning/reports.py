@@ -1,5 +1,6 @@
 """The status and the events of a GpuPool, FabricManagerPolicy or DraDriver."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_fabric.api.gpu_pool import MOST_LISTED, SETTLED, PoolPhase, PoolStatus
@@ -38,7 +39,10 @@ def report(declaration: DeclarationView, summary: Summary, pool: Pool | None, no
     if reason and (declaration.deleting or not declaration.inline):  # an inline object would repeat its pool's events
         known = {*before.errors, *before.warnings} if before.phase == status.phase else set()
         news = [note for note in (*status.errors, *status.warnings) if note not in known]
-        writes += [event(declaration, reason, note, now) for note in news[:_MOST_EVENTS]]
+        # Pulumi shows every warning with an object's UID whenever it waits for it, however old. Only a deletion has no
+        # status read after it.
+        about = declaration if declaration.deleting else replace(declaration, uid="")
+        writes += [event(about, reason, note, now) for note in news[:_MOST_EVENTS]]
     same = (before.phase, before.observed_generation) == (status.phase, status.observed_generation)
     return Report(writes, same and before.warnings == status.warnings and status.progress != SETTLED)
 

@@ -75,6 +75,17 @@ class PendingChange:
         return self._publisher_stage() or self._release_stage() or self._operator_stage() or self._last_stage()
 
     @functools.cached_property
+    def may_be_in_use(self) -> bool:
+        """Whether a node that is joining its pool may have workloads of another publisher, and so is only observed."""
+        state, desired = self._state, self._state.desired
+        return desired is not None and bool(
+            self._driver_restarts
+            or takeover.active_operands(state.node, desired, self._snapshot)
+            or state.placed_driver not in (None, desired.driver_daemon_set)
+            or state.placed_publisher not in (None, desired.publisher_daemon_set)
+        )
+
+    @functools.cached_property
     def remaining_operands(self) -> list[str]:
         """The GPU Operator's pods that have yet to leave."""
         desired = self._state.desired

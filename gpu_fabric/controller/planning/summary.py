@@ -14,10 +14,15 @@ from gpu_fabric.text import listing
 
 
 class Member(NamedTuple):
-    """A node that a pool has or selects."""
+    """A node that a pool has or selects. With `alike`, it stands for all those nodes."""
 
     state: NodeState
     status: NodeStatus
+    alike: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.alike or (self.state.name,)
 
 
 class Summary(NamedTuple):
@@ -35,7 +40,8 @@ class Summary(NamedTuple):
 
 def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
     """One pool's summary. `overdue` says that the objects which it awaits should have come by now."""
-    counts = _count(each.status.state for each in members)
+    members = sorted(members, key=lambda each: min(each.names))
+    counts = _count(members)
     errors = list(map(str, pool.errors))
     warnings = [*map(str, pool.warnings), *_grouped(members, "waiting"), *_node_warnings(members)]
     (errors if counts.failed > pool.view.max_failed and not pool.awaited else warnings).extend(
@@ -68,7 +74,7 @@ def summarize(pool: Pool, members: list[Member], *, overdue: bool) -> Summary:
         phase, progress = "Progressing", f"{counts.ready} of {counts.total} nodes ready; {_moving(members)}"
     else:
         phase = "Waiting" if counts.waiting or pool.mismatch else "Degraded" if counts.failed else "Ready"
-    gpus = sum(state.report.gpus for state, status in members if status.state == "ready")
+    gpus = sum(each.state.report.gpus * len(each.names) for each in members if each.status.state == "ready")
     return Summary(phase, progress, counts, gpus, tuple(errors), tuple(warnings), next(iter(pool.errors), obstacle))
 
 
@@ -78,8 +84,10 @@ def without_pool(name: str) -> Summary:
     return Summary("Waiting", SETTLED, _count(()), warnings=(str(warning),))
 
 
-def _count(states: Iterable[State]) -> NodeCounts:
-    counted = Counter(states)
+def _count(members: Iterable[Member]) -> NodeCounts:
+    counted = Counter[State]()
+    for each in members:
+        counted[each.status.state] += len(each.names)
     by_state: dict[str, int] = {state: counted[state] for state in STATES}
     return NodeCounts(total=counted.total(), **by_state)
 
@@ -87,9 +95,9 @@ def _count(states: Iterable[State]) -> NodeCounts:
 def _grouped(members: list[Member], state: State) -> list[str]:
     """One line for each distinct reason, however many nodes share it."""
     nodes: dict[NodeStatus, list[str]] = {}
-    for node, status in members:
-        if status.state == state:
-            nodes.setdefault(status, []).append(node.name)
+    for each in members:
+        if each.status.state == state:
+            nodes.setdefault(each.status, []).extend(each.names)
     return [
         f"node {listing(sharing)}: {status.reason}" + (f": {status.message}" if status.message else "")
         for status, sharing in nodes.items()
@@ -98,16 +106,17 @@ def _grouped(members: list[Member], state: State) -> list[str]:
 
 def _node_warnings(members: list[Member]) -> list[str]:
     nodes: dict[str, list[str]] = {}
-    for node, _ in members:
-        for warning in (*node.report.warnings, *map(str, gpu_notes.warnings(node))):
-            nodes.setdefault(warning, []).append(node.name)
-    return [f"node {listing(sharing)}: {warning}" for warning, sharing in nodes.items()]
+    for each in members:
+        for warning in (*each.state.report.warnings, *map(str, gpu_notes.warnings(each.state))):
+            nodes.setdefault(warning, []).extend(each.names)
+    return [f"node {listing(sorted(sharing))}: {warning}" for warning, sharing in nodes.items()]
 
 
 def _moving(members: list[Member]) -> str:
     moving = [
-        (status.reason == Reason.QUEUED, node.name, status.reason)
-        for node, status in members
-        if status.state == "progressing"
+        (each.status.reason == Reason.QUEUED, name, each.status.reason)
+        for each in members
+        if each.status.state == "progressing"
+        for name in each.names
     ]
     return listing((f"{name}: {reason}" for _, name, reason in sorted(moving)), 4)

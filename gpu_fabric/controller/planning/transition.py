@@ -8,7 +8,7 @@ from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import NodeStatus, Note
 from gpu_fabric.api.views.gpu_node import GpuNodeView
 from gpu_fabric.api.views.pods import PodView
-from gpu_fabric.controller.integrations.gpu_operator import restarts, takeover
+from gpu_fabric.controller.integrations.gpu_operator import restarts
 from gpu_fabric.controller.planning import gpu_notes, labels_and_taints, letting_go
 from gpu_fabric.controller.planning.deadlines import Deadlines
 from gpu_fabric.controller.planning.faults import Faults
@@ -59,8 +59,8 @@ class Transition:
         if isinstance(assessed, Note):  # no change is begun on it
             self._frozen = True
             assessed = self._assess(NodeStatus("failed", assessed.reason, assessed.message))
-        self._change, self.status = assessed
-        change = self._change
+        self.change, self.status = assessed
+        change = self.change
         has_work = bool(change.cost or change.old_agents or change.failed_pods or change.hands_plugin_over)
         self.needs_turn = has_work and state.reachable and not state.changing
 
@@ -97,7 +97,7 @@ class Transition:
         if state.reachable and (admitted or state.changing) and (decision := self._advance(gpu_node)):
             return decision
         # An old agent may not know the new keys, so its node keeps the spec that it has until its turn.
-        unfinished = self._change.cost or self._change.old_agents
+        unfinished = self.change.cost or self.change.old_agents
         if desired and not (self._frozen or unfinished) and (gpu_node.pool, gpu_node.intent) != (desired.data, "Serve"):
             return _under_way(Reason.UPDATING, [self._respecify(gpu_node, "Serve", desired.data, state.changing)])
         writes = self._label(gpu_node.intent)
@@ -122,23 +122,17 @@ class Transition:
         state, desired = self.state, self.state.desired
         if self._frozen or desired is None:
             return Decision(self.status, [])
-        if old_agents := self._change.old_agents:  # its GpuNode was deleted during an upgrade
+        if old_agents := self.change.old_agents:  # its GpuNode was deleted during an upgrade
             return Decision(self._replacing_agent(), _deletes(old_agents)) if admitted else Decision(self.status, [])
-        may_be_in_use = (
-            self.driver_restarts
-            or takeover.active_operands(state.node, desired, self._snapshot)
-            or state.placed_driver not in (None, desired.driver_daemon_set)
-            or state.placed_publisher not in (None, desired.publisher_daemon_set)
-        )
         notes, annotations = gpu_notes.for_new_gpu_node(state)
-        spec = {"pool": desired.data, "intent": "Observe" if may_be_in_use else "Serve"} | notes
+        spec = {"pool": desired.data, "intent": "Observe" if self.change.may_be_in_use else "Serve"} | notes
         metadata = {"name": state.name, "labels": labels("node"), "annotations": annotations}
         obj = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "metadata": metadata, "spec": spec}
         return Decision(self.status, [Write("create", kinds.GPU_NODE, state.name, obj)])
 
     def _advance(self, gpu_node: GpuNodeView) -> Decision | None:
         """The next move of a change that has its turn. None while it can only wait, and once it is done."""
-        state, change = self.state, self._change
+        state, change = self.state, self.change
         match stage := change.stage():
             case Stage.REPLACING_AGENT:
                 return Decision(self._replacing_agent(), self._take_turn(gpu_node) + _deletes(change.old_agents))
@@ -194,7 +188,7 @@ class Transition:
         return NodeStatus("progressing", reason, message)
 
     def _replacing_agent(self) -> NodeStatus:
-        pods = _names(self._change.old_agents)
+        pods = _names(self.change.old_agents)
         if not self._deadlines.passed(self._snapshot.monotonic, self.state.name, "replacing", *pods):
             return NodeStatus("progressing", Reason.AGENT_UPDATING)
         message = f"pod {listing(pods)} does not stop; check the node's kubelet"

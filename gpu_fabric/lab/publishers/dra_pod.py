@@ -19,8 +19,12 @@ from gpu_fabric.lab.publishers.slices import resource_slice
 from gpu_fabric.spec import versions
 from gpu_fabric.spec.resources import DRA_DRIVER
 
-_SOCKETS = (f"var/lib/kubelet/plugins_registry/{DRA_DRIVER}-reg.sock", SOCKET)
 _RESYNC_SECONDS = 2.0
+
+
+def _sockets() -> tuple[str, str]:
+    registry, plugins = (os.environ[f"KUBELET_{name}_DIRECTORY_PATH"] for name in ("REGISTRAR", "PLUGINS"))
+    return f"{registry}/{DRA_DRIVER}-reg.sock", f"{plugins}/{SOCKET}"
 
 
 def _fabric(host: SimulatedHost, driver: Driver) -> tuple[dict[str, int], dict[int, tuple[int, ...]]]:
@@ -66,7 +70,7 @@ def _serve(host: SimulatedHost) -> None:
     node = api.get(kinds.NODE, os.environ["NODE_NAME"])
     if node is None:
         sys.exit("the node has gone")
-    servers = [_listen(host.path(path)) for path in _SOCKETS]
+    servers = [_listen(host.path(path)) for path in _sockets()]
     passthrough = versions.PASSTHROUGH_GATE in gates
     with DraProcess(host, driver.root, os.environ["LAB_POD_UID"], passthrough=passthrough) as process:
         while True:
@@ -86,7 +90,7 @@ def main() -> None:
         sys.exit(str(error))
     finally:
         # Like the real driver, it takes its sockets away and leaves its slice.
-        for path in _SOCKETS:
+        for path in _sockets():
             host.path(path).unlink(missing_ok=True)
 
 

@@ -8,7 +8,7 @@ from typing import Self
 from gpu_fabric.lab.hardware import SimulatedHost
 from gpu_fabric.spec.resources import DRA_DRIVER
 
-SOCKET = f"var/lib/kubelet/plugins/{DRA_DRIVER}/dra.sock"
+SOCKET = f"{DRA_DRIVER}/dra.sock"  # in the kubelet's folder of plugins
 _COMMAND = "gpu-kubelet-plugin"
 _REQUEST, _PREPARED = b"prepare", "prepared"
 _TIMEOUT_SECONDS = 5
@@ -53,7 +53,7 @@ class DraProcess:
 
 def prepare(host: SimulatedHost) -> str | None:
     """The kubelet's call for a pod's claims. Returns why they are not prepared."""
-    path = host.path(SOCKET)
+    path = host.path(f"{host.kubelet_dir}/plugins/{SOCKET}")
     if not path.parent.exists():  # no driver has ever run here, so the slices are a test's own
         return None
     with socket.socket(socket.AF_UNIX) as client, contextlib.ExitStack() as opened:

@@ -11,6 +11,7 @@ from gpu_fabric.lab.publishers import operands
 from gpu_fabric.lab.publishers.slices import gpu_uuid
 from gpu_fabric.publish.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.spec.resources import NVIDIA_GPU
 
 
@@ -45,7 +46,7 @@ def main() -> None:
         for minor, gpu in enumerate(host.layout.gpus)
         if drivers[gpu.address] == "nvidia"
     }
-    server = PluginServer(host.root, "nvidia-gpu.sock", NVIDIA_GPU, _AnyGpus(minors), host.clock)
+    server = PluginServer(KubeletPaths.of(host), "nvidia-gpu.sock", NVIDIA_GPU, _AnyGpus(minors), host.clock)
     server.offer(dict.fromkeys(minors, True))
     server.maintain()
     with host.holding_gpus("nvidia-device-plugin"):  # it keeps NVML open, to hear of errors

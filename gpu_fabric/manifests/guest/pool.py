@@ -34,6 +34,7 @@ def pool_output(pool: PoolSpec) -> Object:
         "fabricMode": group.fabric_mode,
         "architecture": "arm64" if on_arm else "amd64",
         **{key: True for key, holds in traits.items() if holds},
+        **({"wholeBoard": True, "boardSwitches": list(hardware.switch_counts(ids))} if pool.whole_board else {}),
         # Not the controller's pool label: an autoscaler knows only the labels that a node is born with.
         "nodeSelector": dict(pool.node_selector),
         "tolerations": [dict(_GPU_TAINT)],

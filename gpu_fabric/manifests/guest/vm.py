@@ -1,5 +1,6 @@
 """A tenant's guests: a KubeVirt VM with its claim template, and a Kata pod."""
 
+from gpu_fabric.formats.plain_data import merge_patched
 from gpu_fabric.manifests.claims import claim_spec
 from gpu_fabric.manifests.common import Object, revision
 from gpu_fabric.manifests.guest import packing
@@ -16,7 +17,7 @@ _CLAIM = "gpus"
 
 
 def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[str, Object]:
-    """A VM's objects by role: "virtual-machine", and on a DRA pool "claim-template"."""
+    """A VM's objects by role: "virtual-machine", on a DRA pool "claim-template", and with SSH keys "ssh-keys"."""
     name = vm.name or default_name
     labels = vm.labels | {VM_LABEL: name}
     metadata: Object = {"name": name, "labels": labels} | ({"namespace": vm.namespace} if vm.namespace else {})
@@ -25,14 +26,28 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
         "domain": _domain(vm, list(disks)),
         # A VM with a host device cannot migrate, and a cluster-wide LiveMigrate would block every drain.
         "evictionStrategy": "None",
-        "networks": [{"name": "default", "pod": {}}],
+        "networks": [
+            {"name": "default", "pod": {}},
+            *({"name": each.name, "multus": {"networkName": each.network_name}} for each in vm.networks),
+        ],
         "volumes": [{"name": disk, **source} for disk, source in disks.items()],
         "architecture": vm.pool.architecture,
     }
     own_labels = labels
     if vm.pack is not False and vm.gpus:
-        instance["affinity"], own_labels = packing.affinity(), labels | packing.labels(vm.gpus)
+        instance["affinity"], own_labels = packing.affinity(vm.affinity), labels | packing.labels(vm.gpus)
     objects = {}
+    if vm.ssh_keys:
+        secret = f"{name}-ssh-keys"
+        keys = {f"key{index}": key for index, key in enumerate(vm.ssh_keys)}
+        objects["ssh-keys"] = {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": metadata | {"name": secret},
+            "stringData": keys,
+        }
+        source = {"source": {"secret": {"secretName": secret}}, "propagationMethod": {"noCloud": {}}}
+        instance["accessCredentials"] = [{"sshPublicKey": source}]
     if uses_claims(vm):
         claim = _claim(vm)
         # A template cannot be changed, so another claim needs another name.
@@ -44,10 +59,17 @@ def virtual_machine_objects(vm: VirtualMachineSpec, default_name: str) -> dict[s
             "spec": {"spec": claim},
         }
         instance["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": template}]
-    spec: Object = {"runStrategy": vm.run_strategy, "template": {"metadata": {"labels": own_labels}, "spec": instance}}
-    if vm.disk_size:
-        spec["dataVolumeTemplates"] = [_data_volume(vm, name)]
-    machine = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachine", "metadata": metadata, "spec": spec}
+    annotated = {"annotations": vm.annotations} if vm.annotations else {}
+    template_metadata = {"labels": own_labels} | annotated
+    spec: Object = {"runStrategy": vm.run_strategy, "template": {"metadata": template_metadata, "spec": instance}}
+    if data_volumes := _data_volumes(vm, name):
+        spec["dataVolumeTemplates"] = data_volumes
+    machine = {
+        "apiVersion": "kubevirt.io/v1",
+        "kind": "VirtualMachine",
+        "metadata": metadata | annotated,
+        "spec": merge_patched(spec, vm.patch or {}),
+    }
     return objects | {"virtual-machine": machine}
 
 
@@ -68,7 +90,7 @@ def kata_pod_spec(pod: KataPodSpec) -> Object:
         container["command"] = list(pod.command)
     spec = _scheduling(pod) | {"runtimeClassName": pod.runtime_class, "containers": [container]}
     if pod.pack:
-        spec["affinity"] = packing.affinity()
+        spec["affinity"] = packing.affinity(pod.affinity)
     if pod.image_pull_secret:
         spec["imagePullSecrets"] = [{"name": pod.image_pull_secret}]
     return spec
@@ -78,6 +100,8 @@ def _scheduling(guest: VirtualMachineSpec | KataPodSpec) -> Object:
     return {
         "nodeSelector": guest.pool.node_selector | guest.node_selector,
         "tolerations": [each.to_data() for each in dict.fromkeys((*guest.pool.tolerations, *guest.tolerations))],
+        **({"priorityClassName": guest.priority_class_name} if guest.priority_class_name else {}),
+        **({"affinity": guest.affinity} if guest.affinity else {}),
     }
 
 
@@ -113,6 +137,7 @@ def _claim(vm: VirtualMachineSpec) -> Object:
 
 
 def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
+    serials = {disk.name: {"serial": disk.name} for disk in vm.disks}
     domain: Object = {
         # UEFI firmware sizes the 64-bit PCI window, which large BARs need, by the real CPU's address width.
         # Without maxSockets KubeVirt adds spare sockets for hotplug, and above 255 possible CPUs the VM cannot start.
@@ -123,8 +148,11 @@ def _domain(vm: VirtualMachineSpec, disks: list[str]) -> Object:
         # vfio pins all of it, so the cluster's memoryOvercommit must not shrink the request.
         "resources": {"requests": {"memory": vm.memory_size}},
         "devices": {
-            "disks": [{"name": name, "disk": {"bus": "virtio"}} for name in disks],
-            "interfaces": [{"name": "default", "masquerade": {}}],
+            "disks": [{"name": name, "disk": {"bus": "virtio"}} | serials.get(name, {}) for name in disks],
+            "interfaces": [
+                {"name": "default", "masquerade": {}},
+                *({"name": each.name, each.binding: {}} for each in vm.networks),
+            ],
             **_host_devices(vm),
         },
     }
@@ -166,8 +194,12 @@ def _volumes(vm: VirtualMachineSpec, name: str) -> dict[str, Object]:
         volumes["root"] = {"containerDisk": {"image": vm.image, **secret}}
     if vm.user_data_secret:
         volumes["cloud-init"] = {"cloudInitNoCloud": {"secretRef": {"name": vm.user_data_secret}}}
-    elif vm.user_data:
-        volumes["cloud-init"] = {"cloudInitNoCloud": {"userData": _as_cloud_init_reads_it(vm.user_data)}}
+    elif vm.user_data or vm.ssh_keys:  # the keys travel on this volume, and KubeVirt refuses an empty one
+        text = _as_cloud_init_reads_it(vm.user_data or "#cloud-config\n{}\n")
+        volumes["cloud-init"] = {"cloudInitNoCloud": {"userData": text}}
+    for disk in vm.disks:
+        existing = {"persistentVolumeClaim": {"claimName": disk.claim_name}}
+        volumes[disk.name] = existing if disk.claim_name else {"dataVolume": {"name": f"{name}-{disk.name}"}}
     return volumes
 
 
@@ -176,11 +208,13 @@ def _as_cloud_init_reads_it(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def _data_volume(vm: VirtualMachineSpec, name: str) -> Object:
-    registry = {"url": f"docker://{vm.image}"}
-    if vm.image_pull_secret:
-        registry["secretRef"] = vm.image_pull_secret
-    storage: Object = {"resources": {"requests": {"storage": vm.disk_size}}}
-    if vm.storage_class:
-        storage["storageClassName"] = vm.storage_class
-    return {"metadata": {"name": f"{name}-root"}, "spec": {"source": {"registry": registry}, "storage": storage}}
+def _data_volumes(vm: VirtualMachineSpec, name: str) -> list[Object]:
+    def template(disk: str, source: Object, size: str, storage_class: str | None) -> Object:
+        storage: Object = {"resources": {"requests": {"storage": size}}}
+        if storage_class:
+            storage["storageClassName"] = storage_class
+        return {"metadata": {"name": f"{name}-{disk}"}, "spec": {"source": source, "storage": storage}}
+
+    registry = {"url": f"docker://{vm.image}"} | ({"secretRef": vm.image_pull_secret} if vm.image_pull_secret else {})
+    root = [template("root", {"registry": registry}, vm.disk_size, vm.storage_class)] if vm.disk_size else []
+    return root + [template(each.name, {"blank": {}}, each.size, each.storage_class) for each in vm.disks if each.size]

@@ -166,7 +166,8 @@ def controller_access(installation: Installation) -> dict[str, Object]:
         rule(names.GROUP, [f"{plural}/status" for plural in _WANTED], "update"),
         rule(names.GROUP, ["gpunodes"], f"{_READ} create update delete"),
         rule("", ["nodes"], f"{_READ} patch"),
-        rule("", ["pods"], "list"),  # to see the GPU Operator's pods leave a node
+        rule("", ["pods"], _READ),  # to see the GPU Operator's pods leave a node, and to count those that wait for GPUs
+        rule("resource.k8s.io", ["resourceclaims"], _READ),
         rule("resource.k8s.io", ["resourceslices"], f"{_READ} delete"),
         rule("nvidia.com", ["clusterpolicies", "nvidiadrivers"], f"{_READ} patch"),
         rule("nvidia.com", ["gpuclusters"], _READ),

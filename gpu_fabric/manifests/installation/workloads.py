@@ -20,7 +20,7 @@ def _container(
     identity = {"POD_NAME": "metadata.name", "POD_NAMESPACE": "metadata.namespace", "POD_IP": "status.podIP"}
     return {
         "name": command,
-        "image": installation.image,
+        "image": installation.mirrored(installation.image),
         "command": ["gpu-fabric", command],
         "args": [f"--listen=$(POD_IP):{names.HTTP_PORT}", *arguments],
         "env": [*(field_env(name, path) for name, path in identity.items()), *env],
@@ -38,7 +38,10 @@ def agent_daemon_set(installation: Installation) -> Object:
         field_env("NODE_NAME", "spec.nodeName"),
         field_env("POD_REVISION", f"metadata.annotations['{names.REVISION_ANNOTATION}']"),
     ]
-    container = _container(installation, "agent", [f"--host-root={_HOST}"], "100Mi", env) | {
+    arguments = [f"--host-root={_HOST}"]
+    if installation.kubelet_dir != names.KUBELET_DIR:
+        arguments.append(f"--kubelet-dir={installation.kubelet_dir}")
+    container = _container(installation, "agent", arguments, "100Mi", env) | {
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
         "volumeMounts": [{"name": "host", "mountPath": _HOST, "mountPropagation": "HostToContainer"}],
     }

@@ -75,6 +75,14 @@ def rule_groups() -> Object:
             "Node {{ $labels.node }} has been waiting for six hours: {{ $labels.reason }}.",
             _EXPLAIN_NODE,
         ),
+        _alert(
+            "NoRoomForFullSizeVm",
+            f"max by (pool) (gpu_fabric_pool_free_full_size_vms{{{CONTROLLER_JOB}}}) == 0",
+            "15m",
+            "info",
+            "A full-size VM no longer fits in pool {{ $labels.pool }}.",
+            "Run `gpu-fabric status --pool {{ $labels.pool }}` to see what is free, and who holds the rest.",
+        ),
         # Not by reason either: a dying GPU is first unreachable, and then missing.
         _alert(
             "GpuFaulty",

@@ -23,12 +23,25 @@ def model() -> Object:
             _stat("Waiting nodes", f'sum({nodes},state="waiting"}})', alarm="orange"),
             _stat("Failed nodes", f'sum({nodes},state="failed"}})', alarm="red"),
             _stat("GPUs on ready nodes", f"sum(gpu_fabric_pool_gpus{{{_POOLS}}})"),
-            _stat("GPUs granted by our plugin", f"sum({granted})"),
+            _stat("GPUs granted", f"sum({granted})"),
         ],
         [
             _stat("Faulty GPUs", _total(gpus, 'kind="gpu"', 'state="faulty"'), alarm="red"),
             _stat("Cordoned GPUs", _total(gpus, 'kind="gpu"', 'state="cordoned"'), alarm="orange"),
             _stat("VMs that lost NVLink", _total("gpu_fabric_node_nvlink_lost"), alarm="red"),
+        ],
+        [
+            _series("VMs that could start", _of_pools("free_vms", "pool, size"), "{{pool}}, {{size}} GPUs", "none"),
+            _series(
+                "VMs that wait", _of_pools("pending_vms", "pool, tenant, size"), "{{tenant}}, {{size}} GPUs", "none"
+            ),
+            _graph("GPUs held by tenant", "tenant", _of_pools("gpus_held", "pool, tenant")),
+            _panel(
+                "bargauge",
+                "GPU-hours by tenant",
+                {"expr": gpu_hours("$__range", _POOLS), "instant": True, "legendFormat": "{{tenant}}"},
+                {"min": 0, "decimals": 0},
+            ),
         ],
         [
             _table("Pools", f"max by (pool, phase) (gpu_fabric_pool_phase{{{_POOLS}}})"),
@@ -93,6 +106,16 @@ def model() -> Object:
         "templating": {"list": [source, pool]},
         "panels": _laid_out(rows),
     }
+
+
+def gpu_hours(period: str, matchers: str = CONTROLLER_JOB) -> str:
+    """The query for each tenant's GPU-hours in a period. `max` counts once where two leaders' series overlap."""
+    held = f"max by (pool, tenant) (gpu_fabric_pool_gpus_held{{{matchers}}})"
+    return f"sum by (tenant) (sum_over_time({held}[{period}:1m])) / 60"
+
+
+def _of_pools(metric: str, labels: str) -> str:
+    return f"max by ({labels}) (gpu_fabric_pool_{metric}{{{_POOLS}}})"
 
 
 def _of_agents(metric: str, *matchers: str) -> str:

@@ -3,13 +3,12 @@
 import json
 
 from gpu_fabric.manifests.common import Object, kube_object
-from gpu_fabric.manifests.monitoring import alerts, dashboard
+from gpu_fabric.manifests.monitoring import alerts, dashboard, scraping
 from gpu_fabric.spec import names
 from gpu_fabric.spec.cluster import Installation
 
 _API = "monitoring.coreos.com/v1"
 _COMPONENT = "monitoring"
-_POD_COMPONENT = "__meta_kubernetes_pod_label_app_kubernetes_io_component"
 
 
 def monitoring_objects(installation: Installation) -> dict[str, Object]:
@@ -22,7 +21,7 @@ def monitoring_objects(installation: Installation) -> dict[str, Object]:
 
     objects = {}
     if settings.alerts:
-        objects["pod-monitor"] = labelled(_API, "PodMonitor", names.PART_OF, {}, spec=_pod_monitor())
+        objects["pod-monitor"] = labelled(_API, "PodMonitor", names.PART_OF, {}, spec=scraping.pod_monitor())
         objects["alert-rules"] = labelled(_API, "PrometheusRule", names.PART_OF, {}, spec=alerts.rule_groups())
     if settings.dashboard:
         # Pulumi deletes and re-creates a ConfigMap whose data changes, so no setting goes into the data. Its name is
@@ -32,28 +31,3 @@ def monitoring_objects(installation: Installation) -> dict[str, Object]:
             "v1", "ConfigMap", "gpu-fabric-dashboard", {"grafana_dashboard": "1"}, data=data
         )
     return objects
-
-
-def _pod_monitor() -> Object:
-    endpoint = {
-        "port": "http",
-        "path": "/metrics",
-        # An agent's `node` is the one that it runs on, whatever it claims.
-        "relabelings": [
-            {
-                "action": "replace",
-                "sourceLabels": [_POD_COMPONENT, "__meta_kubernetes_pod_node_name"],
-                "regex": "agent;(.+)",
-                "targetLabel": "node",
-            }
-        ],
-        "metricRelabelings": [{"action": "labeldrop", "regex": "exported_node"}],
-    }
-    return {
-        "selector": {
-            "matchLabels": {names.PART_OF_LABEL: names.PART_OF},
-            "matchExpressions": [{"key": names.COMPONENT_LABEL, "operator": "In", "values": ["agent", "controller"]}],
-        },
-        "jobLabel": "app.kubernetes.io/name",
-        "podMetricsEndpoints": [endpoint],
-    }

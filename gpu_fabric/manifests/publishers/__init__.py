@@ -4,7 +4,6 @@ from gpu_fabric.manifests.common import Object
 from gpu_fabric.manifests.publishers import nvidia_plugin, own_dra, requests
 from gpu_fabric.manifests.publishers.dra import dra_mismatch, nvidia_dra_access, nvidia_dra_objects
 from gpu_fabric.plan.resolve import resolve
-from gpu_fabric.spec import resources
 from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -31,7 +30,7 @@ def dra_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Objec
 def device_plugin_objects(pool: PoolSpec, placement: DeploymentOptions) -> dict[str, Object]:
     """A GpuPool's children, by role. They depend on neither `fabric_manager` nor `dra`, which may live elsewhere."""
     if pool.workload != "container":
-        policies = requests.request_policies(pool) if resources.reserved(pool).partitions else {}
+        policies = requests.request_policies(pool)
         return policies | (nvidia_plugin.plugin_objects(pool, placement) if pool.container_gpus else {})
     if pool.node_image is not None and pool.node_image.has_host_publishers:
         return {}

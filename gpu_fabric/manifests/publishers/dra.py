@@ -26,8 +26,6 @@ from gpu_fabric.spec.resources import DRA_DRIVER
 
 _RENDERED_FOR_ANNOTATION = f"{names.GROUP}/rendered-for"
 _HEALTH_PORT = 51516
-_REGISTRY = "/var/lib/kubelet/plugins_registry"
-_PLUGINS = "/var/lib/kubelet/plugins"
 _CDI = "/var/run/cdi"
 
 # Less than upstream's chart grants: the rest serves compute domains and MPS, which are not deployed.
@@ -101,24 +99,26 @@ def _pool_facts(pool: PoolSpec) -> dict[str, str]:
 def _pod(pool: PoolSpec, options: DeploymentOptions) -> Object:
     dra = resolve_dra(pool)
     root, gates = dra.driver_root, dra.feature_gates
+    image = options.mirrored(dra.image, is_default=pool.dra is None or pool.dra.image is None)
+    registry, plugins = f"{options.kubelet_dir}/plugins_registry", f"{options.kubelet_dir}/plugins"
     shared_env = {
         "NVIDIA_DRIVER_ROOT": root,
         "NVIDIA_VISIBLE_DEVICES": "void",
-        "KUBELET_REGISTRAR_DIRECTORY_PATH": _REGISTRY,
-        "KUBELET_PLUGINS_DIRECTORY_PATH": _PLUGINS,
+        "KUBELET_REGISTRAR_DIRECTORY_PATH": registry,
+        "KUBELET_PLUGINS_DIRECTORY_PATH": plugins,
     }
     env = shared_env | {
         "CDI_ROOT": _CDI,
         "HEALTHCHECK_PORT": str(_HEALTH_PORT),
         "HTTP_ENDPOINT": ":8080",
-        "IMAGE_NAME": dra.image,
+        "IMAGE_NAME": image,
         "IMAGE_PULL_POLICY": options.image_pull_policy,
         "METRICS_PATH": "/metrics",
         "NVIDIA_MIG_CONFIG_DEVICES": "all",
     }
     mounts = [
-        _host_mount("plugins-registry", _REGISTRY),
-        _host_mount("plugins", _PLUGINS, mountPropagation="Bidirectional"),
+        _host_mount("plugins-registry", registry),
+        _host_mount("plugins", plugins, mountPropagation="Bidirectional"),
         _host_mount("cdi", _CDI),
         _host_mount("driver-root", root, "/driver-root", mountPropagation="HostToContainer"),
     ]
@@ -143,7 +143,7 @@ def _pod(pool: PoolSpec, options: DeploymentOptions) -> Object:
     parent = _host_mount("driver-root-parent", posixpath.dirname(root), "/driver-root-parent", **access)
     probe = {"grpc": {"port": _HEALTH_PORT, "service": "liveness"}, "timeoutSeconds": 10}
     common = {
-        "image": dra.image,
+        "image": image,
         "securityContext": {"privileged": True},
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
     }

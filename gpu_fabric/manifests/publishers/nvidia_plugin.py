@@ -7,7 +7,7 @@ from gpu_fabric.spec.cluster import DeploymentOptions
 from gpu_fabric.spec.pool import PoolSpec
 
 _COMPONENT = NVIDIA_PLUGIN.component
-_SOCKETS = "/var/lib/kubelet/device-plugins"
+_SOCKETS = f"{names.KUBELET_DIR}/device-plugins"  # whatever the kubelet's root is
 
 
 def plugin_objects(pool: PoolSpec, options: DeploymentOptions) -> dict[str, Object]:
@@ -30,7 +30,7 @@ def _daemon_set(pool: PoolSpec, options: DeploymentOptions) -> Object:
     name, settings = _name(pool), pool.device_plugin
     container: Object = {
         "name": "device-plugin",
-        "image": settings.nvidia_image,
+        "image": options.mirrored(settings.nvidia_image, is_default=settings.image is None),
         # By default it idles when NVML is missing, and would look healthy while offering nothing.
         "env": [{"name": "FAIL_ON_INIT_ERROR", "value": "true"}],
         "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},

@@ -9,8 +9,8 @@ from typing import get_args
 
 from gpu_fabric.manifests.claims import claim_spec
 from gpu_fabric.manifests.common import Object, admission_policy, kube_object
+from gpu_fabric.manifests.policies import CLAIM_DEVICES, CLAIM_RULES, policy_spec
 from gpu_fabric.manifests.publishers.dra_classes import DRA_API
-from gpu_fabric.manifests.publishers.requests import policy_spec, resource_rule
 from gpu_fabric.spec import names, own_dra, roles
 from gpu_fabric.spec.pool import PoolSpec
 from gpu_fabric.spec.publishing import PARTITION_SIZES
@@ -19,8 +19,7 @@ _COMPONENT = "dra-driver"
 _CLAIMS_ANNOTATION = f"{names.GROUP}/claims.v1"
 _TYPES: tuple[own_dra.DeviceType, ...] = get_args(own_dra.DeviceType)
 
-_DEVICES = "(request.kind.kind == 'ResourceClaim' ? dyn(object).spec : dyn(object).spec.spec).?devices"
-_REQUESTS = f"{_DEVICES}.?requests.orValue([])"
+_REQUESTS = f"{CLAIM_DEVICES}.?requests.orValue([])"
 _CLASS = "r.?exactly.?deviceClassName.orValue('')"
 
 
@@ -67,7 +66,7 @@ def _claim_policy(pool: PoolSpec) -> Object:
     asks = f"{_CLASS} in {ours} || r.?firstAvailable.orValue([]).exists(s, s.deviceClassName in {ours})"
     variables = {
         "requests": _REQUESTS,
-        "constraints": f"{_DEVICES}.?constraints.orValue([])",
+        "constraints": f"{CLAIM_DEVICES}.?constraints.orValue([])",
         "gpus": f"variables.requests.filter(r, {_CLASS} == '{own_dra.class_of(pool, 'gpu')}')",
     }
     no_admin_access = (
@@ -75,10 +74,8 @@ def _claim_policy(pool: PoolSpec) -> Object:
         "a device on vfio has one user, and adminAccess would hand out one that a VM holds. Remove it",
     )
     checks = _partition_checks(pool) if _is_partitioned(pool) else _audio_checks(pool)
-    # Their specs cannot be changed, so only a creation needs a look.
-    rules = [resource_rule("resource.k8s.io", each, "CREATE") for each in ("resourceclaims", "resourceclaimtemplates")]
     return policy_spec(
-        rules, {"asks-for-devices": f"{_REQUESTS}.exists(r, {asks})"}, variables, [no_admin_access, *checks]
+        CLAIM_RULES, {"asks-for-devices": f"{_REQUESTS}.exists(r, {asks})"}, variables, [no_admin_access, *checks]
     )
 
 

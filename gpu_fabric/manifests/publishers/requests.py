@@ -9,6 +9,15 @@ Users' text reaches these expressions only as a resource name, whose alphabet ha
 import json
 
 from gpu_fabric.manifests.common import Object, admission_policy
+from gpu_fabric.manifests.policies import (
+    CLAIM_DEVICES,
+    CLAIM_RULES,
+    GUEST_CONDITIONS,
+    VM_RULES,
+    policy_spec,
+    resource_rule,
+)
+from gpu_fabric.manifests.publishers import whole_board
 from gpu_fabric.spec import resources
 from gpu_fabric.spec.pool import PoolSpec
 
@@ -22,10 +31,13 @@ _VM_DEVICES = "variables.domain.?devices.?gpus.orValue([]) + variables.domain.?d
 
 
 def request_policies(pool: PoolSpec) -> dict[str, Object]:
-    """The policies and their bindings, by role: one for pods, and one that tells a VM's owner before any pod exists."""
-    policies = {"pod": _pod_policy(pool)}
-    if pool.workload == "kubevirt":
-        policies["vm"] = _vm_policy(pool)
+    """The policies and their bindings, by role. That for VMs tells their owner before any pod exists."""
+    policies = {}
+    if resources.reserved(pool).partitions:
+        policies = {"pod": _pod_policy(pool)} | ({"vm": _vm_policy(pool)} if pool.workload == "kubevirt" else {})
+    if pool.whole_board:
+        asks, check = whole_board.of_claim(pool, CLAIM_DEVICES)
+        policies["board"] = policy_spec(CLAIM_RULES, {"asks-for-devices": asks}, {}, [check])
     objects: dict[str, Object] = {}
     for subject, spec in policies.items():
         policy, binding = admission_policy(f"gpu-fabric-{subject}-requests-{pool.name}", _COMPONENT, spec)
@@ -76,6 +88,9 @@ def _pod_policy(pool: PoolSpec) -> Object:
     )
     audio, gpus = (f"quantity(string(l[?'{name}'].orValue('0')))" for name in (every.audio, every.gpus))
     checks.append((f"variables.limits.all(l, !{audio}.isGreaterThan({gpus}))", _audio_needs_gpus(pool)))
+    if pool.whole_board:
+        whole, message = whole_board.of_resources(pool, "quantity(string(l[?'{name}'].orValue('0'))).asInteger()")
+        checks.insert(0, (f"variables.limits.all(l, {whole})", message))
     return policy_spec(
         [resource_rule("", "pods", "CREATE")],
         {"asks-for-devices": f"{_CONTAINERS}.exists(c, {asks})"},
@@ -115,14 +130,10 @@ def _vm_policy(pool: PoolSpec) -> Object:
         checks.append(("variables.counter == ''", _no_counter(pool)))
     audio, gpus = (f"variables.devices.filter(r, r == '{name}').size()" for name in (every.audio, every.gpus))
     checks.append((f"{audio} <= {gpus}", _audio_needs_gpus(pool)))
-    # A VM from before a change of layout can still be stopped, relabelled and deleted.
-    changed = "request.operation == 'CREATE' || dyn(object).spec.?template != dyn(oldObject).spec.?template"
+    if pool.whole_board:
+        checks.insert(0, whole_board.of_resources(pool, "variables.devices.filter(r, r == '{name}').size()"))
     has_domain = "dyn(object).spec.?template.?spec.?domain.hasValue() || dyn(object).spec.?domain.hasValue()"
-    rules = [
-        resource_rule("kubevirt.io", "virtualmachines", "CREATE", "UPDATE"),
-        resource_rule("kubevirt.io", "virtualmachineinstances", "CREATE"),
-    ]
-    return policy_spec(rules, {"changed": changed, "has-domain": has_domain}, variables, checks)
+    return policy_spec(VM_RULES, GUEST_CONDITIONS | {"has-domain": has_domain}, variables, checks)
 
 
 def _is_flexible(pool: PoolSpec) -> bool:
@@ -161,18 +172,3 @@ def _no_counter(pool: PoolSpec) -> str:
 def _audio_needs_gpus(pool: PoolSpec) -> str:
     every = resources.reserved(pool)
     return f"{every.audio} is the audio function of a card that you have. Ask for at least as many of {every.gpus}"
-
-
-def resource_rule(group: str, resource: str, *operations: str) -> Object:
-    return {"apiGroups": [group], "apiVersions": ["v1"], "operations": list(operations), "resources": [resource]}
-
-
-def policy_spec(
-    rules: list[Object], conditions: dict[str, str], variables: dict[str, str], checks: list[tuple[str, str]]
-) -> Object:
-    return {
-        "matchConstraints": {"resourceRules": rules},
-        "matchConditions": [{"name": name, "expression": cel} for name, cel in conditions.items()],
-        "variables": [{"name": name, "expression": cel} for name, cel in variables.items()],
-        "validations": [{"expression": cel, "message": message} for cel, message in checks],
-    }

@@ -1,8 +1,9 @@
 """GPUs and NVSwitches on vfio, each with everything that must be handed over along with it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpu_fabric import hardware
 from gpu_fabric.fabric.checks import is_monitor
 from gpu_fabric.host import Host
 from gpu_fabric.pci import Function, Holder, Inventory, Kind, UsableGroup, holders, scan
@@ -54,6 +55,23 @@ def nodes_of(devices: Mapping[str, Device], addresses: Iterable[str]) -> tuple[s
 def same_nodes(granted: tuple[str, ...], now: tuple[str, ...]) -> bool:
     """Whether a grant still leads to its devices. One of the first release has no cdevs beside its groups."""
     return granted in (now, tuple(node for node in now if not node.startswith(_CDEV_FOLDER)))
+
+
+def vms_in(
+    devices: Mapping[str, Device], free: set[str], size: int, choose: Callable[[set[str], int], list[str]]
+) -> int:
+    """How many VMs of a size the `free` GPUs serve in turn. Each takes all of any bundle that it touches."""
+    count = 0
+    while len(chosen := choose(free, size)) == size:
+        free = free.difference(*(devices[address].bundle for address in chosen))
+        count += 1
+    return count
+
+
+def has_every_switch(devices: Mapping[str, Device], taken: Collection[str]) -> bool:
+    """Whether a board's NVSwitches are all in service and free."""
+    switches = [address for address, device in devices.items() if device.kind is Kind.NVSWITCH]
+    return len(switches) in hardware.switch_counts(None) and not any(address in taken for address in switches)
 
 
 def shared_group_warnings(devices: Mapping[str, Device]) -> list[str]:

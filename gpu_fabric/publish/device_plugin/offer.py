@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpu_fabric.pci import Kind
+from gpu_fabric.plan import capacity
 from gpu_fabric.publish.claims import packing
-from gpu_fabric.publish.claims.devices import Device, shared_group_warnings
+from gpu_fabric.publish.claims.devices import Device, has_every_switch, shared_group_warnings, vms_in
 from gpu_fabric.publish.claims.record import Grant
 from gpu_fabric.publish.errors import RefusedError
 
@@ -123,6 +124,20 @@ class Offer:
         """The shared counter. A restarting kubelet would reject running pods if it fell below what they hold."""
         free = {} if self.pause else self._free_partitions(usage.taken)
         return len(usage.of_pods) + packing.safe_slots(free)
+
+    def free(self, sizes: Collection[int], usage: Usage, *, with_switches: bool) -> capacity.Free:
+        """How many requests of each size would be granted one after another."""
+        if self.pause or not (self.names.gpus or self.names.partitions):
+            return {}
+        if not self.names.gpus:
+            return capacity.in_partitions(self.table.values(), self.devices.keys() - usage.taken)
+        gpus = self._free(self.names.gpus, usage.taken)
+        if with_switches and not has_every_switch(self.devices, usage.taken):
+            return {}
+        return {
+            size: vms_in(self.devices, gpus, size, lambda left, count: self._whole_bundles_first(left, (), count))
+            for size in sizes
+        }
 
     def choose(
         self, resource: str, available: Collection[str], required: Collection[str], count: int, usage: Usage

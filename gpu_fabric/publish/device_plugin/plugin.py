@@ -1,10 +1,12 @@
 """Our device plugin as a `NodePublisher`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import FabricError
 from gpu_fabric.outcome import Outcome
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims import cdi
@@ -156,6 +158,10 @@ class DevicePlugin:
 
     def offered(self) -> dict[str, int]:
         return {resource: len(ids) for resource, ids in self._servers.healthy().items()}
+
+    def free(self, sizes: Collection[int], *, with_switches: bool) -> Free:
+        offer, usage = self._allocator.state()
+        return offer.free(sizes, usage, with_switches=with_switches)
 
     def close(self) -> None:
         self._patcher.close()

@@ -116,8 +116,8 @@ class Servers:
         return taken
 
     def _new_server(self, resource: str) -> PluginServer:
-        host = self._host
-        return PluginServer(host.root, socket_name(resource), resource, self._allocator, host.clock, self._on_stream)
+        paths, clock = sockets.KubeletPaths.of(self._host), self._host.clock
+        return PluginServer(paths, socket_name(resource), resource, self._allocator, clock, self._on_stream)
 
     def _lists(self, offer: Offer, usage: Usage) -> dict[str, Mapping[str, bool]]:
         return {

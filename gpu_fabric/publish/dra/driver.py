@@ -1,12 +1,14 @@
 """Our DRA driver as a `NodePublisher`."""
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.fabric import FabricError
 from gpu_fabric.outcome import Outcome
 from gpu_fabric.pci.inventory import root_complex
+from gpu_fabric.plan.capacity import Free
 from gpu_fabric.plan.node_plan import GpuGroup
 from gpu_fabric.publish import stock
 from gpu_fabric.publish.claims.devices import Device, shared_group_warnings
@@ -22,6 +24,7 @@ from gpu_fabric.publish.errors import CHECK_THE_API, ClusterError, KubeletError,
 from gpu_fabric.publish.kubelet import rivals
 from gpu_fabric.publish.kubelet.dra_server import DraServer
 from gpu_fabric.publish.kubelet.pod_resources import PodList
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.publish.publisher import Services, Usable
 from gpu_fabric.publish.worker import Worker
 from gpu_fabric.spec import own_dra
@@ -33,11 +36,11 @@ class DraDriver:
     """Call it from one thread. It has no socket, thread or watch until it is told to serve."""
 
     def __init__(self, services: Services, cluster: Cluster) -> None:
-        host = services.host
+        host, paths = services.host, KubeletPaths.of(services.host)
         self._services, self._cluster = services, cluster
-        self._files, self._tracker = ClaimFiles(host.root), ClaimTracker(services)
+        self._files, self._tracker = ClaimFiles(paths), ClaimTracker(services)
         self._preparer = Preparer(services, cluster, self._tracker, self._files, self._changed)
-        self._server = DraServer(host.root, own_dra.DRIVER, cluster.node, self._preparer, host.clock, self._changed)
+        self._server = DraServer(paths, own_dra.DRIVER, cluster.node, self._preparer, host.clock, self._changed)
         self._slice = SliceWriter(cluster, host.clock, self._preparer.slice_devices, lambda: self._server.registered)
         self._watcher = Worker("DRA driver", host.clock, self._watch)
         self._device_class = ""
@@ -134,6 +137,9 @@ class DraDriver:
     def offered(self) -> dict[str, int]:
         counts = self._preparer.offer.counts(stock.granted(self._services)) if self._server.registered else {}
         return {own_dra.class_beside(self._device_class, each): count for each, count in counts.items() if count}
+
+    def free(self, sizes: Collection[int], *, with_switches: bool) -> Free:
+        return self._preparer.offer.free(sizes, stock.granted(self._services), with_switches=with_switches)
 
     def close(self) -> None:
         self._watcher.close()

@@ -8,10 +8,9 @@ from pathlib import Path
 from gpu_fabric.api.views.dra import AllocatedDevice, ClaimView
 from gpu_fabric.publish.claims import cdi
 from gpu_fabric.publish.dra.claim_ids import CDI_KIND, cdi_name
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.spec import own_dra
 from gpu_fabric.store import replace_file
-
-FOLDER = f"var/lib/kubelet/plugins/{own_dra.DRIVER}"
 
 _CDI_PREFIX = "gpu-fabric-claim-"
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
@@ -20,8 +19,9 @@ _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
 class ClaimFiles:
     """The files of a node's claims. Every change may raise OSError."""
 
-    def __init__(self, host_root: Path) -> None:
-        self._folder, self._cdi_folder = host_root / FOLDER, host_root / cdi.FOLDER
+    def __init__(self, paths: KubeletPaths) -> None:
+        self._paths = paths
+        self._folder, self._cdi_folder = paths.of_driver(own_dra.DRIVER), paths.host_root / cdi.FOLDER
 
     def exist(self) -> bool:
         """Whether the driver has served here, and has not been withdrawn since."""
@@ -45,7 +45,7 @@ class ClaimFiles:
             if not path.is_file() or path.read_bytes() != content:
                 path.write_bytes(content)
             path.chmod(0o644)
-            mounts[request] = {_path_in_container(claim, request): f"/{FOLDER}/{claim.uid}/{path.name}"}
+            mounts[request] = {_path_in_container(claim, request): self._paths.on_host(path)}
         edits = {
             cdi_name(claim.uid, address): cdi.device_nodes(nodes[address]) | cdi.file_mounts(mounts[device.request])
             for address, device in devices.items()

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from gpu_fabric import hardware
 from gpu_fabric.pci import Kind
+from gpu_fabric.plan import capacity
 from gpu_fabric.publish.claims import packing
-from gpu_fabric.publish.claims.devices import Device
+from gpu_fabric.publish.claims.devices import Device, has_every_switch, vms_in
 from gpu_fabric.publish.dra.cluster import Object
 from gpu_fabric.publish.errors import RefusedError
 from gpu_fabric.spec import own_dra
@@ -64,6 +65,18 @@ class Offer:
     def counts(self, held: Collection[str]) -> dict[own_dra.DeviceType, int]:
         kinds = [self.devices[address].kind for address in self.listed(held)]
         return {"gpu": kinds.count(Kind.GPU), "nvswitch": kinds.count(Kind.NVSWITCH)}
+
+    def free(self, sizes: Collection[int], held: Collection[str], *, with_switches: bool) -> capacity.Free:
+        """How many claims of each size the scheduler would allocate one after another."""
+        gpus = [each for each in self.listed(held) if each not in held and self.devices[each].kind is Kind.GPU]
+        if self.table is not None:
+            return capacity.in_partitions(self.table.values(), gpus)
+        if with_switches and not has_every_switch(self.devices, self.occupied.union(held)):
+            return {}
+        return {
+            size: vms_in(self.devices, set(gpus), size, lambda left, count: [a for a in gpus if a in left][:count])
+            for size in sizes
+        }
 
     def check(self, addresses: frozenset[str]) -> None:
         """Raise RefusedError unless a new claim can have these GPUs and NVSwitches now."""

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Protocol
 
 import grpc
@@ -20,7 +19,7 @@ from gpu_fabric.publish.kubelet.api import pluginregistration_pb2_methods as reg
 
 _log = logging.getLogger(__name__)
 
-SOCKET = f"{sockets.REGISTRY_FOLDER}/{sockets.OWN_PREFIX}dra.sock"
+_SOCKET_NAME = f"{sockets.OWN_PREFIX}dra.sock"
 PLUGIN_TYPE = "DRAPlugin"
 DRA_SERVICE, HEALTH_SERVICE = "v1.DRAPlugin", "v1alpha1.DRAResourceHealth"
 
@@ -45,7 +44,7 @@ class DraServer:
 
     def __init__(
         self,
-        host_root: Path,
+        paths: sockets.KubeletPaths,
         driver: str,
         pool: str,
         handler: ClaimHandler,
@@ -53,7 +52,7 @@ class DraServer:
         on_registration: Callable[[], None],
     ) -> None:
         self.listening = False
-        self._socket, self._kubelet_socket = host_root / SOCKET, host_root / sockets.POD_RESOURCES
+        self._paths, self._socket, self._kubelet_socket = paths, paths.registry / _SOCKET_NAME, paths.pod_resources
         self._driver, self._pool, self._handler = driver, pool, handler
         self._clock, self._on_registration = clock, on_registration
         self._lifecycle = threading.Lock()
@@ -117,7 +116,7 @@ class DraServer:
     def _listen(self) -> None:
         self._stop_server()
         if not self._socket.parent.is_dir():
-            self._failure = f"the kubelet has not made /{sockets.REGISTRY_FOLDER}"
+            self._failure = f"the kubelet has not made {self._paths.on_host(self._socket.parent)}"
             return
         info = registration_api.PluginInfo(
             type=PLUGIN_TYPE, name=self._driver, supported_versions=[DRA_SERVICE, HEALTH_SERVICE]

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
 import grpc
@@ -64,7 +63,7 @@ class PluginServer:
 
     def __init__(
         self,
-        host_root: Path,
+        paths: sockets.KubeletPaths,
         socket_name: str,
         resource: str,
         handler: RequestHandler,
@@ -75,8 +74,7 @@ class PluginServer:
         self.error: KubeletError | None = None
         """Why the last attempt to listen or register failed."""
         self.streams_opened = 0
-        self._socket = host_root / sockets.PLUGIN_FOLDER / socket_name
-        self._kubelet = host_root / sockets.REGISTRATION
+        self._paths, self._socket, self._kubelet = paths, paths.device_plugins / socket_name, paths.registration
         self._handler, self._clock, self._on_stream = handler, clock, on_stream
         self._lifecycle = threading.Lock()
         self._server: grpc.Server | None = None
@@ -133,7 +131,7 @@ class PluginServer:
     def _listen(self) -> None:
         self._stop_server()
         if not self._socket.parent.is_dir():
-            raise OSError(f"the kubelet has not made /{sockets.PLUGIN_FOLDER}")
+            raise OSError(f"the kubelet has not made {self._paths.on_host(self._socket.parent)}")
         handlers = [
             methods.GET_DEVICE_PLUGIN_OPTIONS.served_by(lambda _request, _context: _OPTIONS),
             methods.LIST_AND_WATCH.served_by(self._watch),

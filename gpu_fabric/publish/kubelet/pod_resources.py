@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import grpc
@@ -55,9 +54,9 @@ class PodList:
 class PodResourcesClient:
     """A thread-safe client that believes only a list with `own_pod` in it. Raises `KubeletError`."""
 
-    def __init__(self, host_root: Path, own_pod: str, clock: Clock) -> None:
+    def __init__(self, paths: sockets.KubeletPaths, own_pod: str, clock: Clock) -> None:
         self._clock = clock
-        self._socket = host_root / sockets.POD_RESOURCES
+        self._socket, self._shown = paths.pod_resources, paths.on_host(paths.pod_resources)
         self._own_pod = own_pod
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
@@ -112,7 +111,7 @@ class PodResourcesClient:
             self._disconnect()
             self._kubelet, self._complete_since = kubelet, None
         if kubelet is None:
-            raise KubeletError(f"the kubelet has no socket at /{sockets.POD_RESOURCES}")
+            raise KubeletError(f"the kubelet has no socket at {self._shown}")
         self._channel = self._channel or rpc.connect(self._socket)
         for delay in (*_RATE_LIMIT_DELAYS, None):
             try:
@@ -121,7 +120,7 @@ class PodResourcesClient:
             except grpc.RpcError as error:
                 if delay is None or error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
                     self._disconnect()
-                    raise KubeletError(f"the kubelet does not answer on /{sockets.POD_RESOURCES}") from error
+                    raise KubeletError(f"the kubelet does not answer on {self._shown}") from error
                 self._clock.sleep(delay)
         if sockets.identity(self._socket) != kubelet:
             raise KubeletError("the kubelet is restarting")

@@ -68,7 +68,8 @@ def how_to_stop(rivals: Collection[OtherPublisher]) -> str:
 
 def stamp(host: Host) -> object:
     """A value that changes when a publisher may have come or gone. It is much cheaper than `scan`."""
-    return [sockets.identity(host.path(folder)) for folder in (sockets.PLUGIN_FOLDER, sockets.REGISTRY_FOLDER)]
+    paths = sockets.KubeletPaths.of(host)
+    return [sockets.identity(folder) for folder in (paths.device_plugins, paths.registry)]
 
 
 def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterator[OtherPublisher]:
@@ -77,21 +78,22 @@ def _sightings(host: Host, allocatable: Mapping[str, frozenset[str]]) -> Iterato
     for resource, ids in sorted(allocatable.items()):
         if kind := _publisher_of(host, resource, ids):
             yield OtherPublisher(kind, f"it offers {resource}")
+    paths = sockets.KubeletPaths.of(host)
     for kind, traits in RIVALS.items():
-        for folder, pattern in _sockets_of(traits):
-            for name in host.names(folder):
+        for folder, pattern in _sockets_of(traits, paths):
+            for name in host.names(paths.on_host(folder)):
                 theirs = re.match(pattern, name) and not name.startswith(sockets.OWN_PREFIX)
-                if theirs and _listens(host.path(folder) / name):
-                    yield OtherPublisher(kind, f"it listens on /{folder}/{name}")
+                if theirs and _listens(folder / name):
+                    yield OtherPublisher(kind, f"it listens on {paths.on_host(folder / name)}")
 
 
-def _sockets_of(traits: RivalTraits) -> Iterator[tuple[str, str]]:
+def _sockets_of(traits: RivalTraits, paths: sockets.KubeletPaths) -> Iterator[tuple[Path, str]]:
     """Each folder in which such a publisher listens, with a pattern for the socket's name."""
     if traits.plugin_socket:
-        yield sockets.PLUGIN_FOLDER, traits.plugin_socket
+        yield paths.device_plugins, traits.plugin_socket
     if traits.dra_driver:
-        yield sockets.REGISTRY_FOLDER, re.escape(traits.dra_driver)
-        yield f"var/lib/kubelet/plugins/{traits.dra_driver}", r".*\.sock"
+        yield paths.registry, re.escape(traits.dra_driver)
+        yield paths.of_driver(traits.dra_driver), r".*\.sock"
 
 
 def _listens(path: Path) -> bool:

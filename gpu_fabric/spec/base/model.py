@@ -1,6 +1,7 @@
 """The base of everything a user declares: forgiving about spelling, strict about meaning."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast, get_args, get_origin
@@ -104,12 +105,12 @@ class Model(BaseModel):
 
     @classmethod
     def _respell(cls, data: Mapping[Any, Any]) -> tuple[dict[str, Any], list[Problem]]:
-        names = {fold(name): name for name in cls.model_fields}
+        keys = _keys_by_folded_name(cls)
         known: dict[str, Any] = {}
         spelt: dict[str, object] = {}
         problems = []
         for key, value in data.items():
-            name = names.get(fold(key))
+            name, annotation = keys.get(fold(key), (None, None))
             if name is None:
                 problems.append(Problem((str(key),), cls._unknown_key_advice(str(key))))
             elif name in spelt:
@@ -117,7 +118,7 @@ class Model(BaseModel):
             else:
                 spelt[name] = key
                 if value is not None:
-                    known[to_camel(name)] = _matching_choice(cls.model_fields[name].annotation, value)
+                    known[name] = _matching_choice(annotation, value)
         return known, problems
 
     @classmethod
@@ -144,6 +145,12 @@ class Model(BaseModel):
         if kind in _FIX_BY_ERROR_TYPE:
             return Problem(path, f"has the wrong type; {_FIX_BY_ERROR_TYPE[kind]}", given)
         return Problem(path, details["msg"].removeprefix("Input "), given)
+
+
+@functools.cache
+def _keys_by_folded_name(model: type[Model]) -> dict[str, tuple[str, object]]:
+    """Each key in camelCase, with its type."""
+    return {fold(name): (to_camel(name), field.annotation) for name, field in model.model_fields.items()}
 
 
 def _list_position(path: KeyPath) -> int:

@@ -11,6 +11,7 @@ _LABEL_PART = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 DNS_NAME_PATTERN = rf"{_DNS_LABEL}([.]{_DNS_LABEL})*"
 LABEL_KEY_PATTERN = rf"({DNS_NAME_PATTERN}/)?{_LABEL_PART}"
 LABEL_VALUE_PATTERN = f"({_LABEL_PART})?"
+PATH_PATTERN = r"(/[.]?[-A-Za-z0-9_][-A-Za-z0-9_.]*)+/?"
 _PCI_ADDRESS = r"(([0-9a-fA-F]{4,8}):)?([0-9a-fA-F]{2}:[01][0-9a-fA-F][.][0-7])"
 
 
@@ -85,6 +86,12 @@ Image = Annotated[
         512,
         "is not an image reference; write it like registry.example.com/gpu-fabric:0.1.0",
     ),
+]
+WarningNames = Annotated[
+    tuple[
+        Annotated[str, Text("[-A-Za-z0-9]+", 96, "is not a warning's name; copy what stands in brackets after it")], ...
+    ],
+    Field(max_length=64),
 ]
 LabelKey = Annotated[
     str,

@@ -94,6 +94,10 @@ class PoolOutput(_Exported):
     """Whether the pool selects an HGX board's GPUs by their ID."""
     grace: Annotated[bool, OnChange.NONE, OUTPUT] = False
     """Whether KubeVirt treats its GPUs as Grace's, and so needs every VM pinned."""
+    whole_board: Annotated[bool, OnChange.NONE, OUTPUT] = False
+    """Whether the pool admits only whole boards."""
+    board_switches: Annotated[tuple[WholeNumber, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=8)
+    """With `wholeBoard`, how many NVSwitches such a board can have."""
     node_selector: Annotated[Labels, OnChange.NONE, LABELS_OUTPUT]
     """The labels of the pool's nodes."""
     tolerations: Annotated[tuple[Toleration, ...], OnChange.NONE, OUTPUT] = Field(default=(), max_length=64)

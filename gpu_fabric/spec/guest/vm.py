@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, JsonValue, WithJsonSchema
 
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import own_dra
@@ -12,12 +12,14 @@ from gpu_fabric.spec.base.marks import (
     OUTPUT,
     PLACEHOLDER,
     PLAIN,
+    UNREAD_OUTPUT,
     UNREAD_TEXT_OUTPUT,
     MaybeOutput,
     OnChange,
 )
 from gpu_fabric.spec.base.model import Model
-from gpu_fabric.spec.base.values import Image, Namespace, ObjectName, Text, WholeNumber
+from gpu_fabric.spec.base.values import Image, LabelKey, Namespace, ObjectName, Text, WarningNames, WholeNumber
+from gpu_fabric.spec.guest.attachments import Bytes, Disk, Network, SshKey
 from gpu_fabric.spec.guest.pool import Labels, PoolOutput, Toleration
 from gpu_fabric.spec.publishing import BOARD_GPUS, PARTITION_SIZES
 
@@ -31,6 +33,9 @@ _LONGEST_USER_DATA = 2048  # KubeVirt's limit, in bytes
 _HOPPER_SWITCHES = 4
 _MOST_CPUS_WITHOUT_VIOMMU = 255
 _TOOL_BY_WORKLOAD = {"kubevirt": "GpuVirtualMachine", "kata": "kata_pod", "container": "an ordinary pod"}
+_AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
+_OWN_VOLUMES = ("root", "cloud-init")
+_OWN_NETWORKS = ("default",)
 _PLACEHOLDER_POOL = {
     "name": PLACEHOLDER,
     "workload": "kubevirt",
@@ -46,18 +51,14 @@ def _a_pool_output(value: object) -> object:
     return value
 
 
-_Bytes = Annotated[
-    str,
-    Text(
-        "[1-9][0-9]{0,6}[MGTmgt][iI]",
-        16,
-        "is not a size; write a whole number of Mi, Gi or Ti, such as 64Gi",
-        lambda text: text[:-2] + text[-2:].capitalize(),
-    ),
-]
 _VmName = Annotated[
     str,
     Text("[a-z0-9]([-a-z0-9]*[a-z0-9])?", 63, "is not a VM's name; use lower-case letters, digits and inner hyphens"),
+]
+
+
+_Data = Annotated[
+    dict[str, JsonValue], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
 ]
 
 
@@ -74,7 +75,7 @@ class _Guest(Model):
     """How many NVSwitches, in full passthrough. A whole board has 4, or 6 with A100s."""
     cpus: Annotated[WholeNumber | None, OnChange.NONE, OUTPUT] = Field(default=None, ge=1, le=1024)
     """How many CPU cores. The default is 4 for each GPU."""
-    memory: Annotated[_Bytes | None, OnChange.NONE, OUTPUT] = None
+    memory: Annotated[Bytes | None, OnChange.NONE, OUTPUT] = None
     """The guest's memory, all of which is pinned on the host. The default is 16Gi for each GPU."""
     image_pull_secret: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The Secret that `image` is pulled with. For a VM with `diskSize` it holds accessKeyId and secretKey."""
@@ -84,6 +85,12 @@ class _Guest(Model):
     """Taints to put up with, besides the pool's."""
     pack: Annotated[bool | None, OnChange.NONE, OUTPUT] = None
     """Prefer nodes that have VMs already, so that large ones stay possible. Unset: on for a VM, off for a pod."""
+    priority_class_name: Annotated[ObjectName | None, OnChange.NONE, UNREAD_OUTPUT] = None
+    """The PriorityClass of its pod."""
+    affinity: Annotated[_Data | None, OnChange.NONE, UNREAD_OUTPUT] = None
+    """An affinity, as in a pod and in Kubernetes' own spelling. The terms of `pack` are added to it."""
+    accept_warnings: Annotated[WarningNames, OnChange.NONE, PLAIN] = ()
+    """The names of warnings that are not to be shown again. Each stands in brackets after its warning."""
 
     @property
     def cpu_count(self) -> int:
@@ -101,14 +108,14 @@ class _Guest(Model):
                 "is unset, so eight GPUs of an HGX board get no NVLink, and CUDA fails with error 802; "
                 "ask for its 4 switches (6 with A100s)"
             )
-            yield Problem(("nvswitches",), advice)
+            yield Problem(("nvswitches",), advice, name="part-of-a-board")
         elif pool.hgx and pool.fabric_mode == "full-passthrough" and self.gpus > 1 and not self._has_whole_board:
             advice = (
                 f"is not a whole board of pool {pool.name}, so if that has NVSwitches, CUDA fails with error 802; "
                 f"ask for {BOARD_GPUS} GPUs with their switches, for one GPU and load its driver with "
                 "NVreg_NvLinkDisable=1, or use a pool in mode shared-nvswitch"
             )
-            yield Problem(("gpus",), advice, self.gpus)
+            yield Problem(("gpus",), advice, self.gpus, "part-of-a-board")
 
     @property
     def _has_whole_board(self) -> bool:
@@ -116,6 +123,8 @@ class _Guest(Model):
 
     def _pool_problems(self, workload: str) -> Iterator[Problem]:
         pool = self.pool
+        for key in (self.affinity or {}).keys() - _AFFINITIES:
+            yield Problem(("affinity", key), f"unknown key; use one of {', '.join(_AFFINITIES)}")
         for key, value in self.node_selector.items():
             if pool.node_selector.get(key, value) != value:
                 fix = f"contradicts pool {pool.name}, whose nodes have {pool.node_selector[key]}; remove it"
@@ -133,7 +142,12 @@ class _Guest(Model):
         pool = self.pool
         if not self.gpus and not self.nvswitches:
             yield Problem(("gpus",), "asks for nothing; write 1 or more, or ask for nvswitches", 0)
-        if self.gpus and pool.fabric_mode == "shared-nvswitch":
+        switches = pool.board_switches if pool.has_nvswitches else (0,)
+        if pool.whole_board and (self.gpus != BOARD_GPUS or self.nvswitches not in switches):
+            also = f" and nvswitches: {' or '.join(map(str, switches))}" if pool.has_nvswitches else ""
+            fix = f"is not a whole board, and pool {pool.name} gives no less; write gpus: {BOARD_GPUS}{also}"
+            yield Problem(("gpus",), fix, self.gpus)
+        elif self.gpus and pool.fabric_mode == "shared-nvswitch":
             sizes = sorted(map(int, pool.resources.partitions)) or list(PARTITION_SIZES)
             if self.gpus not in sizes:
                 fix = f"is not a partition size of pool {pool.name}; write {' or '.join(map(str, sizes))}"
@@ -154,11 +168,15 @@ class VirtualMachineSpec(_Guest):
     """The VM's namespace. The default is the provider's."""
     labels: Annotated[Labels, OnChange.NONE, OUTPUT] = Field(default_factory=dict)
     """Labels for the VM and its pod, which a Service can select."""
+    annotations: Annotated[dict[LabelKey, str], OnChange.NONE, UNREAD_OUTPUT] = Field(
+        default_factory=dict, max_length=64
+    )
+    """Annotations for the VM and its pod."""
     audio: Annotated[WholeNumber, OnChange.NONE, OUTPUT] = Field(default=0, ge=0, le=16)
     """How many of the cards' audio functions to attach."""
     nic_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """With our DRA driver: a DeviceClass of which each GPU gets one device, on its own PCIe root complex."""
-    disk_size: Annotated[_Bytes | None, OnChange.NONE, OUTPUT] = None
+    disk_size: Annotated[Bytes | None, OnChange.NONE, OUTPUT] = None
     """Copy `image` to a lasting disk of this size, with KubeVirt's data importer. Unset, a stop drops writes."""
     storage_class: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """The StorageClass of that disk. The default is the cluster's."""
@@ -166,6 +184,18 @@ class VirtualMachineSpec(_Guest):
     """cloud-init user data, up to 2048 bytes. Whoever can read the VM can read it."""
     user_data_secret: Annotated[ObjectName | None, OnChange.NONE, OUTPUT] = None
     """A Secret whose key `userdata` holds the user data."""
+    ssh_keys: Annotated[tuple[SshKey, ...], OnChange.NONE, UNREAD_OUTPUT] = Field(default=(), max_length=64)
+    """Public keys that cloud-init gives the image's default user."""
+    disks: Annotated[tuple[Disk, ...], OnChange.BY_KEY, OUTPUT] = Field(default=(), max_length=32)
+    """Further disks."""
+    networks: Annotated[tuple[Network, ...], OnChange.BY_KEY, OUTPUT] = Field(default=(), max_length=16)
+    """Secondary networks, besides the pod network."""
+    patch: Annotated[_Data | None, OnChange.NONE, UNREAD_OUTPUT] = None
+    """Anything else: a JSON merge patch that is applied last to the VirtualMachine's `spec`. A list replaces ours."""
+    wait_until_running: Annotated[bool, OnChange.NONE, PLAIN] = False
+    """Have `pulumi up` wait until the guest runs, and fail with the reason that `gpu-fabric explain` gives."""
+    timeout_seconds: Annotated[WholeNumber, OnChange.NONE, PLAIN] = Field(default=600, ge=10, le=86_400)
+    """How long that wait lasts."""
     run_strategy: Annotated[Literal["Always", "RerunOnFailure", "Manual", "Halted"], OnChange.NONE, OUTPUT] = "Always"
     """When KubeVirt runs the VM. The first two try again after a failed start."""
     numa_pinning: Annotated[bool, OnChange.NONE, OUTPUT] = False
@@ -193,6 +223,11 @@ class VirtualMachineSpec(_Guest):
 
     def problems(self) -> Iterator[Problem]:
         yield from self._pool_problems("kubevirt")
+        yield from _name_problems("disks", [disk.name for disk in self.disks], _OWN_VOLUMES)
+        yield from _name_problems("networks", [network.name for network in self.networks], _OWN_NETWORKS)
+        if self.wait_until_running and self.run_strategy in ("Manual", "Halted"):
+            fix = f"would wait in vain with the runStrategy {self.run_strategy}; remove one of them"
+            yield Problem(("waitUntilRunning",), fix, True)
         if self.audio and not self.pool.has_audio:
             fix = f"cannot be had: pool {self.pool.name} offers no audio functions; remove it"
             yield Problem(("audio",), fix, self.audio)
@@ -217,6 +252,12 @@ class VirtualMachineSpec(_Guest):
         if self.page_size and _mebibytes(self.memory_size) % _mebibytes(self.page_size):
             fix = f"is not a whole number of {self.page_size} huge pages; round it"
             yield Problem(("memory",), fix, self.memory_size)
+
+
+def _name_problems(key: str, given: list[str], ours: tuple[str, ...]) -> Iterator[Problem]:
+    for index, name in enumerate(given):
+        if name in (*ours, *given[:index]):
+            yield Problem((key, index, "name"), "is taken in this VM; choose another", name)
 
 
 class KataPodSpec(_Guest):

@@ -23,7 +23,7 @@ def warnings(pool: PoolKeys, given: Collection[facts.Fact] = ()) -> Iterator[Pro
     for key in pool.node_selector:
         if needs.who_sets(key) == "administrator":
             advice = "cannot be set by a kubelet, so the node image leaves it out; label each node once it has joined"
-            yield Problem(("nodeSelector", key), advice)
+            yield Problem(("nodeSelector", key), advice, name="label-by-hand")
     for check in (_assumptions, _surprises):
         yield from (warning.under("nodeImage") for warning in check(pool, image))
     advised = missing.advice(missing.without_given(needs.needs_of(pool, image), given), given)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpu_fabric import hardware
 from gpu_fabric.problems import Problem
 from gpu_fabric.spec import resources, roles, versions
 from gpu_fabric.spec.pool_keys import PoolKeys
@@ -22,6 +23,8 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
         yield from _dra_problems(pool, pool.dra)
     if pool.container_gpus and (fix := _why_no_split(pool, pool.container_gpus)):
         yield Problem(("containerGpus",), fix, pool.container_gpus)
+    if pool.whole_board and (cause := _why_no_whole_board(pool)):
+        yield Problem(("wholeBoard",), f"could admit no VM, since {cause}; change that, or remove it", True)
 
 
 def warnings(pool: PoolKeys) -> Iterator[Problem]:
@@ -30,7 +33,7 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
         return
     if publisher == "none":
         advice = "and dra.enabled is not on, so nothing offers this pool's GPUs; turn one on unless you run your own"
-        yield Problem(("devicePlugin", "enabled"), f"is off {advice}", False)
+        yield Problem(("devicePlugin", "enabled"), f"is off {advice}", False, "no-publisher")
     elif publisher in ("dra", "host-dra") and pool.dra is not None:
         yield from _dra_warnings(pool, pool.dra)
     elif publisher == "gpu-fabric-dra" and pool.dra is not None:
@@ -44,6 +47,22 @@ def _own_plugin_problems(pool: PoolKeys) -> Iterator[Problem]:
     if pool.workload == "kata" and not all(part[0].isalpha() for part in name.split("/")):
         fix = "cannot name CDI devices for Kata; set a resourceName whose two parts each start with a letter"
         yield Problem(("devicePlugin", "resourceName"), fix, name)
+
+
+def _why_no_whole_board(pool: PoolKeys) -> str | None:
+    devices, layout = pool.devices, pool.device_plugin.partitions
+    if roles.binder(pool) == "none" or roles.publisher(pool) == "none":
+        return "gpu-fabric offers none of this pool's GPUs to VMs"
+    if pool.container_gpus:
+        return "containerGpus keeps part of each board"
+    if (len(devices.addresses or ()) or devices.count or BOARD_GPUS) != BOARD_GPUS:
+        return f"`devices` does not take the {BOARD_GPUS} GPUs of a board"
+    if cards := [gpu.name for gpu in hardware.known_gpus(devices.ids).values() if gpu.nvswitch is False]:
+        return f"the {cards[0]} is on no board with NVSwitches"
+    if roles.fabric_mode(pool) != "shared-nvswitch":
+        return "NVIDIA's DRA driver passes no NVSwitch through" if roles.binder(pool) == "publisher" else None
+    fixed = roles.publisher(pool) == "device-plugin" and layout not in ("flexible", (BOARD_GPUS,))
+    return f"devicePlugin.partitions has no partition of {BOARD_GPUS}" if fixed else None
 
 
 def _why_no_split(pool: PoolKeys, count: int) -> str | None:
@@ -107,7 +126,7 @@ def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
     plugin, publisher = pool.device_plugin, roles.publisher(pool)
     if pool.dra is not None and pool.dra.enabled:
         advice = "has no effect: the device plugin is on too, and wins; set devicePlugin.enabled: false to use DRA"
-        yield Problem(("dra", "enabled"), advice, True)
+        yield Problem(("dra", "enabled"), advice, True, "device-plugin-wins")
     if not roles.runs_nvidia_plugin(pool):
         why = "the OS runs its own device plugin" if pool.workload == "container" else "it is for container pools"
         yield from _unused("devicePlugin", plugin.to_data(), _NVIDIA_PLUGIN_KEYS, why)
@@ -122,7 +141,7 @@ def _plugin_warnings(pool: PoolKeys) -> Iterator[Problem]:
             yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
         elif spare := BOARD_GPUS - sum(plugin.partitions) - (pool.container_gpus or 0):
             advice = f"leaves {spare} of a board's {BOARD_GPUS} GPUs unused; add partitions to offer them"
-            yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions))
+            yield Problem(("devicePlugin", "partitions"), advice, list(plugin.partitions), "spare-gpus")
 
 
 def _dra_warnings(pool: PoolKeys, dra: DraSettings) -> Iterator[Problem]:

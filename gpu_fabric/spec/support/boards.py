@@ -58,6 +58,7 @@ ROWS = (
         hardware.PART_OF_BOARD_WARNING,
         (_PASSTHROUGH,),
         need="the whole board in one VM",
+        met_by=Trait.WHOLE_BOARD,
     ),
     Row(
         "full-passthrough-policy",
@@ -67,6 +68,8 @@ ROWS = (
         hardware.PART_OF_BOARD_WARNING,
         (_PASSTHROUGH,),
         need="the whole board in one VM",
+        met_by=Trait.WHOLE_BOARD,
+        accepted_as="part-of-a-board",
     ),
     Row(
         "container-gpus-on-a-board",

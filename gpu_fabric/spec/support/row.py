@@ -80,6 +80,8 @@ class Row:
     sources: tuple[Source, ...]
     need: str = field(default="", kw_only=True)
     """What a `needs` row needs, in a few words."""
+    accepted_as: str = field(default="", kw_only=True)
+    """The name of its warning, where another row gives the same one."""
     previewed: bool = field(default=True, kw_only=True)
     """False where no declaration could tell, or settle it."""
     met_by: Trait | None = field(default=None, kw_only=True)

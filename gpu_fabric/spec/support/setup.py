@@ -41,6 +41,7 @@ class Trait(Enum):
     KUBEVIRT_GRACE = "a Grace GPU that KubeVirt knows"
     OTHER_GRACE = "a Grace GPU that KubeVirt does not know"
     CONTAINER_GPUS = "`containerGpus`"
+    WHOLE_BOARD = "`wholeBoard`"
     NVIDIA_PLUGIN = "NVIDIA's device plugin, deployed by us"
     DEVICE_SPECS = "`devicePlugin.passDeviceSpecs`"
     DRA_PARTITIONS = "DRA driver v0.5 or later"
@@ -136,6 +137,7 @@ def _of_gpus(pool: PoolKeys, ids: tuple[str, ...]) -> _Traits:
 
 def _of_publishers(pool: PoolKeys) -> _Traits:
     yield Trait.CONTAINER_GPUS, pool.container_gpus
+    yield Trait.WHOLE_BOARD, pool.whole_board
     yield Trait.NVIDIA_PLUGIN, roles.runs_nvidia_plugin(pool)
     yield Trait.DEVICE_SPECS, pool.device_plugin.pass_device_specs
     if (dra := pool.dra) is not None:

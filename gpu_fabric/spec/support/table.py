@@ -34,7 +34,8 @@ def warnings(pool: PoolKeys) -> Iterator[Problem]:
 
 def problem_of(row: Row, setup: Setup) -> Problem:
     """The row's message for one set-up."""
-    return Problem(tuple(row.key.split(".")), row.text.format_map(_words(setup)), _given(row.key, setup))
+    path, given = tuple(row.key.split(".")), _given(row.key, setup)
+    return Problem(path, row.text.format_map(_words(setup)), given, row.accepted_as or row.name)
 
 
 def once_accepted(message: str) -> Row | None:

@@ -8,6 +8,7 @@ from gpu_fabric.lab.nvidia import container as nvidia_image
 from gpu_fabric.lab.publishers.slices import gpu_uuid
 from gpu_fabric.manifests.common import revision_of
 from gpu_fabric.publish.kubelet.plugin_server import PluginServer, allocate_response
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from gpu_fabric.spec import names
 from gpu_fabric.spec.resources import NVIDIA_GPU
 from tests.storm.cluster.admission import User
@@ -162,7 +163,7 @@ class ForeignPlugin(_Container):
     def _main(self):
         host, devices = self._machine.host, self._devices()
         self.gpus = frozenset(devices.values())
-        server = PluginServer(host.root, self.socket, self.resource, _AnyDevices(devices), host.clock)
+        server = PluginServer(KubeletPaths.of(host), self.socket, self.resource, _AnyDevices(devices), host.clock)
         server.offer(dict.fromkeys(devices, True))
         server.maintain()
         while not self._terminated.wait(1):

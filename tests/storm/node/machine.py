@@ -11,6 +11,7 @@ from gpu_fabric.lab.dra_manager import ClaimError, DraManager
 from gpu_fabric.lab.hardware import Hold
 from gpu_fabric.lab.hardware.nvidia.state import locked
 from gpu_fabric.lab.nvidia import SimulatedNvidia
+from gpu_fabric.publish.kubelet.sockets import KubeletPaths
 from tests.storm.node.host import StormHost
 from tests.storm.node.kubelet import TENANT, Kubelet
 from tests.storm.runtime.scheduler import Process
@@ -54,7 +55,9 @@ class Machine:
         self.state_dir = host.path("var/lib/gpu-fabric")
         self.vms = []
         self.claims = {}  # the GPUs that the scheduler has given to each pod of our DRA driver's
-        self.dra = DraManager(host.root, scheduler.clock, self._wipe_slices)  # with a checkpoint that outlasts a boot
+        self.dra = DraManager(
+            KubeletPaths.of(host), scheduler.clock, self._wipe_slices
+        )  # with a checkpoint that outlasts a boot
         self.checkpoint = {}  # the resources that its kubelet has known, each with a count of 0
         self.broken = {}  # the kind of each GPU's fault
         self.troubled = collections.defaultdict(lambda: -math.inf)  # until when each GPU had one

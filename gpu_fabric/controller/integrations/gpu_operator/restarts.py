@@ -6,6 +6,7 @@ from typing import Self
 
 from gpu_fabric.api.reasons import Reason
 from gpu_fabric.api.status import NodeStatus, Note
+from gpu_fabric.api.views.gpu_operator import EDITS_ANNOTATION
 from gpu_fabric.api.views.node import NodeView
 from gpu_fabric.controller.integrations.gpu_operator import environment
 from gpu_fabric.controller.snapshot import Snapshot
@@ -34,7 +35,7 @@ class DriverRestarts:
         cls, snapshot: Snapshot, pools: list[PoolSpec], frozen: Collection[str], members: Sequence[NodeView]
     ) -> Self:
         drivers = snapshot.operator_drivers
-        if not drivers and not any(map(environment.uses_operator, pools)):
+        if not has_work(snapshot, pools):
             return cls()
         needed = environment.plan(drivers, pools, {name: node.labels for name, node in snapshot.nodes.items()})
         patches = [each for each in needed.patches if not any(name in frozen for name in each.pools)]
@@ -61,6 +62,12 @@ class DriverRestarts:
                 writes.append([patch(each.target, each.body)])
                 restarting |= dict.fromkeys(ours, _RESTARTING)
         return writes, restarting
+
+
+def has_work(snapshot: Snapshot, pools: Iterable[PoolSpec]) -> bool:
+    """Whether a pool uses the operator's driver, or one did and our edits are still there."""
+    edited = any(EDITS_ANNOTATION in each.annotations for each in snapshot.operator_drivers)
+    return edited or any(map(environment.uses_operator, pools))
 
 
 def awaiting_replacement(pods: list[str], *, late: bool) -> NodeStatus:

@@ -8,6 +8,7 @@ from gpu_fabric.api.views.base import Labels, selects
 from gpu_fabric.api.views.node import NodeView, Taint
 from gpu_fabric.api.views.tenant_pod import Container, Requirement, TenantPodView, Toleration
 
+CORDON_TAINT = "node.kubernetes.io/unschedulable"
 # Kubernetes writes 1000 devices as 1k.
 _FACTORS = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
 
@@ -39,7 +40,9 @@ def allocatable(node: NodeView, resource: str) -> int:
 
 
 def untolerated(node: NodeView, pod: TenantPodView) -> list[Taint]:
-    repelling = (taint for taint in node.taints if taint.effect != "PreferNoSchedule")
+    # The scheduler heeds a cordon before Kubernetes has turned it into a taint.
+    taints = (*node.taints, *([Taint(CORDON_TAINT, "NoSchedule")] if node.unschedulable else ()))
+    repelling = (taint for taint in taints if taint.effect != "PreferNoSchedule")
     return [taint for taint in repelling if not any(_tolerates(each, taint) for each in pod.tolerations)]
 
 
