@@ -3,23 +3,15 @@
 import pulumi
 import pulumi_kubernetes as k8s
 
-from pulumi_gpu_fabric import kata_pod
+from pulumi_gpu_fabric import kata_pod, pool_named
 
 config = pulumi.Config()
 pools = pulumi.StackReference(config.require("platform")).require_output("pools")
 labels = {"app.kubernetes.io/name": "fabric-manager-vm"}
 
-
-def chosen(by_name):
-    if (name := config.require("pool")) not in by_name:
-        known = ", ".join(sorted(by_name))
-        raise pulumi.RunError(f"there is no pool {name}; run `pulumi config set pool` with one of {known}")
-    return by_name[name]
-
-
 # Given four switches and no GPU, the guest's init process starts Fabric Manager. The container only keeps the VM alive.
 pod = kata_pod(
-    pool=pools.apply(chosen),
+    pool=pool_named(pools, config.require("pool")),
     gpus=0,
     nvswitches=4,
     cpus=2,

@@ -96,9 +96,10 @@ def _applied(live: Snapshot, objects: Iterable[Object]) -> Snapshot:
             now: View | None = getattr(live, key).get(view.name)
             lasting = {"created": now.created, "deleting": now.deleting} if now else {"created": _NOT_YET}
             declared[key][view.name] = replace(view, finalizers=(names.FINALIZER,), **lasting)
-    if names.AGENT in declared["daemon_sets"]:
-        dropped = (pool for name, pool in live.pools.items() if name not in declared["pools"] and _is_inline(pool))
-        declared["pools"] |= {pool.name: replace(pool, deleting=True) for pool in list(dropped)}
+    pools, _, _, daemon_sets = declared.values()
+    if names.AGENT in daemon_sets:
+        dropped = [pool for name, pool in live.pools.items() if name not in pools and _is_inline(pool)]
+        pools |= {pool.name: replace(pool, deleting=True) for pool in dropped}
     merged: dict[str, Any] = {key: {**getattr(live, key), **views} for key, views in declared.items()}
     return replace(live, missing_kinds=(), **merged)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpu_fabric import hardware
 from gpu_fabric.api.views.base import Labels, selects
+from gpu_fabric.api.views.pool import ATTACHMENT_KEYS
 from gpu_fabric.formats import yaml_text
 from gpu_fabric.formats.plain_data import without_empty
 from gpu_fabric.site.hardware import Hardware, Machine
@@ -72,7 +73,7 @@ def _as_declared(stored: Mapping[str, Any]) -> Iterator[_Entry]:
     except SpecError:  # a later release wrote it
         keys = dict(stored)
     yield "", {"name": keys.pop("name")}
-    kept = {key: value for key, value in keys.items() if key in ("fabricManager", "dra") and not value}
+    kept = {key: value for key, value in keys.items() if key in ATTACHMENT_KEYS.values() and not value}
     yield "As these nodes have it now. maxUnavailable, maxFailed and paused are left out.", without_empty(keys) | kept
 
 

@@ -32,7 +32,7 @@ class ReportingNode:
 
     @property
     def warnings(self):
-        return [each for each in self.status.get("warnings", ()) if not each.startswith("Mode full-passthrough")]
+        return [each for each in self.status.get("warnings", ()) if not each.startswith("PartOfABoard")]
 
     def device(self, address):
         return next((device for device in self.status["devices"] if device["address"] == address), {})

@@ -210,7 +210,7 @@ def test_a_failed_pool_fails_an_update_but_only_warns_a_preview(run):
     with pytest.raises(pulumi.RunError, match=r"node a: NoIommu\n.*`pulumi destroy`.*--run-program=false"):
         run(lambda: cluster(POOL).pools, status=failed)
     logs = run(lambda: cluster(POOL).status, status=failed, preview=True).logs
-    assert logs == ["GpuPool hgx: node b: Unreachable", "GpuPool hgx has failed:\n  - node a: NoIommu"]
+    assert logs == ["GpuPool hgx: node b: Unreachable [unreachable]", "GpuPool hgx has failed:\n  - node a: NoIommu"]
 
 
 def test_a_pool_that_is_still_moving_says_so(run):

@@ -31,4 +31,4 @@ def test_a_mistyped_pool_is_answered_with_the_names_that_exist(example):
     command = [sys.executable, "-c", HARNESS, str(EXAMPLES / example / "__main__.py")]
     ended = subprocess.run(command, env=os.environ | {"PULUMI_CONFIG": config}, capture_output=True, text=True)
     assert ended.returncode == 1
-    assert "there is no pool kato; run `pulumi config set pool` with one of hgx, kata" in ended.stderr
+    assert "there is no pool kato; did you mean kata? The pools are hgx, kata" in ended.stderr

@@ -21,7 +21,7 @@ def test_inputs_as_the_engine_sends_them_give_children_and_outputs(run, wrap):  
         )
 
     engine = run(program)
-    assert engine.result.keys() == {"namespace", "pools", "status"}
+    assert engine.result.keys() == {"namespace", "pools", "details", "status"}
     assert engine.result["pools"]["a"]["resources"]["gpus"] == "gpu-fabric.io/a"
     assert engine.inputs["gpus-pool-a-object"]["spec"]["maxUnavailable"] == 2
     for role in ("pod-monitor", "alert-rules", "dashboard"):

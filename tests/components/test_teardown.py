@@ -4,7 +4,7 @@ import pulumi
 import pytest
 
 import pulumi_gpu_fabric
-from pulumi_gpu_fabric import DraDriver, FabricManagerPolicy, GpuPool, GpuVirtualMachine, kata_pod
+from pulumi_gpu_fabric import DraDriver, FabricManagerPolicy, GpuPool, GpuQuota, GpuVirtualMachine, kata_pod
 from tests.components.test_components import POOL, cluster, run  # noqa: F401
 
 COMPONENTS = {
@@ -40,10 +40,11 @@ def test_whatever_uses_any_output_goes_before_the_objects_behind_it(run, wait): 
             FabricManagerPolicy("policy", pool="hgx", wait=wait): {"policy-object", HGX},
             DraDriver("dra", pool="hgx", wait=wait): {"dra-object", "policy-object", HGX},
             GpuVirtualMachine("vm", pool=gpus.pools["hgx"], image="disk"): {"vm-virtual-machine", HGX},
+            GpuQuota("share", namespace="team", gpus={"hgx": 1}): {"share-quota", HGX},
         }
         assert set(map(type, behind)) == COMPONENTS
         for component, objects in behind.items():
-            assert len(outputs_of(component)) >= 2
+            assert outputs_of(component)
             for output in outputs_of(component):
                 name = f"{type(component).__name__}.{output}"
                 use(name, getattr(component, output))

@@ -1,6 +1,7 @@
 """The real promtool and Prometheus, and our monitoring objects in the forms that they take."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -25,7 +26,7 @@ def promtool(folder, *arguments):
 def panel_queries(pool=".*", interval="1m"):
     """By title, with the variables filled in as Grafana would."""
     return {
-        panel["title"]: panel["targets"][0]["expr"].replace("$pool", pool).replace("$__rate_interval", interval)
+        panel["title"]: re.sub(r"\$__\w+", interval, panel["targets"][0]["expr"].replace("$pool", pool))
         for panel in dashboard.model()["panels"]
     }
 

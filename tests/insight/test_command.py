@@ -11,11 +11,9 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_fabric.api.views.tenant_pod import TenantPodView
 from gpu_fabric.cli import cluster_access, insight
 from gpu_fabric.controller.snapshot import Snapshot
 from gpu_fabric.controller.sources import snapshot_sources
-from gpu_fabric.insight.cluster import Workload
 from gpu_fabric.insight.presenting import as_data, explanation_text, inert, status_text
 from gpu_fabric.insight.reading import Reader
 from gpu_fabric.kube import config, kinds
@@ -87,9 +85,10 @@ def test_json_keeps_its_keys():
         " ".join(each) for each in (seen, pool, node, node["devices"][0], node["partitions"][0], as_data(scene.pool()))
     ] == [
         "formatVersion controllerRuns missingCrds pools nodes",
-        "name phase progress workload fabricMode publisher nodes gpus gpusHeld gpusFaulty gpusCordoned errors warnings",
+        "name phase progress workload fabricMode publisher nodes gpus gpusHeld gpusFaulty gpusCordoned free errors "
+        "warnings",
         "name pools state reason message stale devices partitions offered workloads warnings cordons retired "
-        "containerGpus",
+        "containerGpus unschedulable free",
         "address id kind driver iommuGroup numaNode selected holder state reason message since uuid serial",
         "id addresses active holders",
         "formatVersion state reason message node steps warnings devices",
@@ -138,12 +137,14 @@ def test_wrong_usage_is_refused_before_any_request(arguments, monkeypatch):
     [(["a"], "pool a: "), (["a", "-n", "team"], "pod team/a: "), (["n1", "-n", "x"], "pod x/n1: ")],
 )
 def test_a_namespace_means_a_vm_or_pod_even_if_a_pool_or_node_has_that_name(arguments, heading, monkeypatch):
-    reader = types.SimpleNamespace(
-        read=Scene("n1").declare({}).settle().cluster,
-        virtual_machine=lambda name, namespace: None,
-        pod=lambda name, namespace: Workload(TenantPodView.of(pod({GPU: 9}))),
+    reader = types.SimpleNamespace(read=Scene("n1").declare({}).settle().cluster)
+    api = types.SimpleNamespace(
+        namespace="default",
+        get=lambda kind, *_: pod({GPU: 9}) if kind == kinds.POD else None,
+        items=lambda *_, **__: [],
+        pages=lambda *_, **__: [],
     )
-    monkeypatch.setattr(cluster_access, "Api", lambda *_, **__: types.SimpleNamespace(namespace="default"))
+    monkeypatch.setattr(cluster_access, "Api", lambda *_, **__: api)
     monkeypatch.setattr(insight, "Reader", lambda api: reader)
     assert CliRunner().invoke(insight.explain, arguments, catch_exceptions=False).stdout.startswith(heading)
 

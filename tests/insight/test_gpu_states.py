@@ -53,7 +53,7 @@ def test_status_names_each_gpu_with_its_state(scene):
     ]
     assert (pool["gpus"], pool["gpusHeld"], pool["gpusFaulty"], pool["gpusCordoned"]) == (8, 2, 1, 1)
     assert {
-        "n1 a ready Ready 8 2 2 vfio-pci",
+        "n1 a ready Ready 8 2 2 vfio-pci 1:5 2:2 4:1 8:0",
         f"n1 0000:10:00.0 cordoned GpuCordoned {SINCE} - cordon: [red]ticket 7",
         f"n1 0000:20:00.0 faulty GpuUnreachable {SINCE} team/vm cordon",
         "n1 0000:20:00.0 10de:2330 gpu vfio-pci - - yes team/vm faulty GPU-1 165",

@@ -61,6 +61,7 @@ CASES = [
     ({node("waiting", "WorkloadsRunning"): STEADY}, "NodeWaiting", 361),
     ({gpu("faulty", "GpuUnreachable"): "_x10 1 stale", gpu("faulty", "GpuMissing"): "_x11 1x9"}, "GpuFaulty", 11),
     ({gpu("cordoned", "GpuCordoned"): "1x1500", leader(): "1x1500"}, "GpuCordonedLong", 1441),
+    ({f'gpu_fabric_pool_free_full_size_vms{{{CONTROLLER},pool="a"}}': "1 0x99"}, "NoRoomForFullSizeVm", 17),
     ({nvlink_lost(): "_x10 1x9"}, "NvLinkLost", 11),
 ]
 QUIET = {

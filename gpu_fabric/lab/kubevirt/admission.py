@@ -77,6 +77,12 @@ def _of_guest(spec: Object) -> Iterator[str]:
         yield "it has more sockets than maxSockets"
     if maps_numa(spec) and not (page and is_dedicated(spec)):
         yield "guestMappingPassthrough needs huge pages and dedicatedCpuPlacement"
-    for volume in spec.get("volumes", ()):
+    volumes = spec.get("volumes", ())
+    by_no_cloud = (
+        each.get("sshPublicKey", {}).get("propagationMethod", {}) for each in spec.get("accessCredentials", ())
+    )
+    if any("noCloud" in each for each in by_no_cloud) and not any("cloudInitNoCloud" in each for each in volumes):
+        yield "SSH keys that go by noCloud need a cloudInitNoCloud volume"
+    for volume in volumes:
         if len(volume.get("cloudInitNoCloud", {}).get("userData", "").encode()) > _MOST_USER_DATA_BYTES:
             yield f"the user data of {volume['name']} is over {_MOST_USER_DATA_BYTES} bytes; put it in a Secret"

@@ -138,8 +138,8 @@ class Model(BaseModel):
             return Problem(path, f"is required; add it. {about or ''}".rstrip())
         if kind == "problem":
             return Problem(path, context["message"], given)
-        if kind == "value_error":
-            return Problem(path, str(context["error"]), given)
+        if kind == "value_error":  # a private key that was given for a public one must not reach a log
+            return Problem(path, str(context["error"]), None if "PRIVATE KEY" in str(given) else given)
         if kind == "literal_error":
             return Problem(path, f"is not a choice; write {context['expected']}", given)
         if kind in _FIX_BY_ERROR_TYPE:
