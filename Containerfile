@@ -1,4 +1,6 @@
-# The image of the agent and the controller. docs/image.md says what a base must have.
+# The image of the agent and the controller. It has neither Pulumi nor the lab's libraries.
+# A base needs CPython 3.11 or newer as python3, the same on each platform; glibc 2.28 and libstdc++, for the wheels and
+# the node's libnvfm; chroot, to run the node's programs; and sh, GNU coreutils, findutils and authorities, to build.
 ARG BASE=python:3.11-slim
 
 # Only this stage runs anything, and it runs on the builder's own CPU, so another platform needs no emulator.

@@ -7,8 +7,10 @@ WORKERS ?= 2
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 export AWS_EC2_METADATA_DISABLED := true
+# The tests start Python hundreds of times, and with this set each start would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick whole-stack lint format generated install
+.PHONY: demo test quick whole-stack lint format generated site install
 
 demo: $(INSTALLED) ## The whole life of a stack, against a real control plane and simulated GPU nodes
 	$(BIN)/gpu-fabric demo
@@ -36,6 +38,9 @@ format: $(INSTALLED)
 
 generated: $(INSTALLED) ## Write the files that are generated from gpu_fabric.spec and the .proto files
 	$(BIN)/python -m tools.generate
+
+site: $(INSTALLED) ## The manual as a site with search, in site/
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 install: $(INSTALLED)
 

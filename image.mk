@@ -1,4 +1,9 @@
-# make image IMAGE=registry.example.com/gpu-fabric:0.1.0. docs/image.md describes the variables.
+# make image IMAGE=registry.example.com/gpu-fabric:0.1.0.
+#   PLATFORMS    linux/amd64, linux/arm64 or both. Grace and Graviton nodes need arm64
+#   BASE         the base image, by default python:3.11-slim. The Containerfile says what it must have
+#   ENGINE       podman, buildah or docker. Docker needs buildx, and for two platforms its containerd image store
+#   INDEX_URL    a Python package mirror. uv itself comes from it only if the base has pip
+#   BUILD_FLAGS, PUSH_FLAGS    further arguments for the engine, such as --tls-verify=false
 # The recipe reads them from its environment, so that the shell takes them as text.
 image: export ENGINE ?= $(firstword $(foreach engine,podman buildah docker,$(shell command -v $(engine))))
 image: export PLATFORMS ?= linux/amd64,linux/arm64

@@ -1,6 +1,9 @@
 """Bind 8 GPUs whose driver takes 1 s to let go, in the emulated host, beside driverctl and the bare writes.
 
 Usage, from the repository: python -m benchmarks.bind [--kernel 6.1] [--rounds 5]
+
+Each round runs every contender in turn from the same state, with vfio-pci loaded, and reads the drivers back. A first
+round fills the page cache and is left out. driverctl runs with --nosave. Figures are medians of wall-clock seconds.
 """
 
 import argparse

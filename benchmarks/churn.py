@@ -3,6 +3,10 @@
 Usage, from the repository, as root: python -m benchmarks.churn [--pods 500] [--rounds 30]
 
 It needs the packages in .ci/packages/kubelet.txt. The board and Fabric Manager are simulated.
+
+Twelve pods of seeded sizes compete for one board, and each runs for up to a second. A set of GPUs is wrong unless it is
+one partition of the size asked for, active at the pod's start and end, and nobody else's meanwhile. Start times are
+medians, and leave out a real activation. The plugin's race depends on timing, so a run may not show it.
 """
 
 import argparse

@@ -2,7 +2,11 @@
 
 Usage, from the repository, as root: python -m benchmarks.footprint [--seconds 120]
 
-It needs the packages in .ci/packages/image.txt and kubelet.txt. docs/image.md has the method.
+It needs the packages in .ci/packages/image.txt and kubelet.txt.
+
+A real kubelet runs the shipped pods on a simulated H100 board. Each state settles for 15 s and is then watched, with
+the probes running. CPU is the container's cgroup's, and memory the sum of VmRSS at the end. Writes are counted in the
+API server's audit log, without the lease. The agent's budget when idle is 80 MiB, 1 % of a core and no write.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 Usage, from the repository: python -m benchmarks.packing [--boards 20] [--load 0.7] [--events 1500] [--seed 1]
 
 The real scheduler places each VM's launcher pod, by the slices that our DRA driver makes. The nodes have no kubelet.
+
+One seeded trace aims at the load, with VMs of 1 (45 %), 2 (30 %), 4 (17 %) and 8 GPUs. A misfit is turned away.
 """
 
 import argparse

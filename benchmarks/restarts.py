@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.restarts [--restarts 1000]
 
-docs/image.md has the method.
+The two agents run side by side as plain processes, each on a simulated H100 board in shared mode, against a real API
+server. The simulated kubelet is restarted as soon as it has the whole offer again. Each row is read after 20 s of rest.
 """
 
 import argparse

@@ -38,7 +38,7 @@ class Project:
         (self._folder / "__main__.py").write_text(program)
 
     def preview(self):
-        pulumi_cli.run(self._plane, self._folder, "preview")
+        return pulumi_cli.run(self._plane, self._folder, "preview")
 
     def up(self):
         pulumi_cli.run(self._plane, self._folder, "up", "--yes", "--skip-preview")

@@ -1,5 +1,5 @@
 # Deployed by examples/ci/deploy.yaml, with its state in S3 and its secrets under KMS.
-# `pulumi stack init` adds the key to this file, once: docs/aws.md has the commands.
+# `pulumi stack init` adds the key to this file, once: docs/how-to/gitops.md has the commands.
 config:
   gpu-fabric:image: registry.example.com/gpu-fabric:0.1.0
   gpu-fabric:timeoutSeconds: 1500

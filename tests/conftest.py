@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 from pathlib import Path
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(item.get_closest_marker(name) for name in ("lab", "vm", "kubelet")):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the modules and items again
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools import editor_schema, kubelet_stubs, package_schema, python_args, reasons, reference, support_table
+from tools import (
+    command_reference,
+    editor_schema,
+    key_reference,
+    kubelet_stubs,
+    metric_reference,
+    package_schema,
+    python_args,
+    reasons,
+    support_table,
+)
 
 _ROOT = Path(__file__).parent.parent
 
@@ -25,9 +35,11 @@ def generated() -> dict[str, str]:
     return {
         "components/pulumi_gpu_fabric/args.py": _formatted(python_args.render()),
         "components/pulumi_gpu_fabric/schema.json": _json(package_schema.render()),
-        "docs/reasons.md": reasons.render(),
-        "docs/reference.md": reference.render(),
-        "docs/support-table.md": support_table.render(),
+        "docs/reference/commands.md": command_reference.render(),
+        "docs/reference/keys.md": key_reference.render(),
+        "docs/reference/metrics.md": metric_reference.render(),
+        "docs/reference/reasons.md": reasons.render(),
+        "docs/reference/support-table.md": support_table.render(),
         "schemas/cluster.schema.json": _json(editor_schema.render()),
         **kubelet_stubs.render(),
     }

@@ -63,10 +63,8 @@ async def _access_of(component: pulumi.Resource) -> _Access:
     if provider is None:
         access = _Access(*(pulumi.runtime.get_config(f"kubernetes:{key}") for key in _SETTINGS))
     else:
-        given = pulumi.Output.all(*(getattr(provider, key, None) for key in _SETTINGS))
-        if not await given.is_known():
-            raise HiddenProviderError("the provider's kubeconfig is not known yet")
-        access = _Access(*await given.future() or ())
+        # A preview shows an unset setting as unknown. With a truly unknown one, no object of the provider is real.
+        access = _Access(*[await pulumi.Output.from_input(getattr(provider, key, None)).future() for key in _SETTINGS])
     if access.cluster:
         raise HiddenProviderError("the provider's `cluster` setting overrides its context; give a `context` instead")
     return access

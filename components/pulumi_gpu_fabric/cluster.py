@@ -96,17 +96,15 @@ class GpuPassthroughCluster(Component):
             )
 
         namespace = arguments.derive(lambda given: given.namespace, only=["namespace"])
-        details = _by_pool({name: pool.pool for name, pool in pools.items()})
+        details = {name: pool.pool for name, pool in pools.items()}
         self._finish(
             namespace=children["namespace"].urn.apply(lambda _: namespace),
             pools=details,
             details=details,
-            status=_by_pool({name: pool.status for name, pool in pools.items()}),
+            status={name: pool.status for name, pool in pools.items()},
         )
-
-
-def _by_pool(values: Mapping[str, pulumi.Output[Any]]) -> pulumi.Output[Any]:
-    return pulumi.Output.from_input(values).apply(ByPool)
+        for by_pool in ("pools", "details", "status"):  # last, since Pulumi copies a mapping into a plain dict
+            setattr(self, by_pool, getattr(self, by_pool).apply(ByPool))
 
 
 def _as_data(pool: Mapping[str, Any] | Model) -> Mapping[str, Any]:

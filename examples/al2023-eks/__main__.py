@@ -1,4 +1,4 @@
-"""VMs on g4dn.metal with Amazon Linux 2023. docs/aws.md shows the exported arguments going into pulumi_aws."""
+"""VMs on g4dn.metal with Amazon Linux 2023. docs/how-to/aws.md shows the exported arguments going into pulumi_aws."""
 
 import pulumi
 

@@ -1,4 +1,4 @@
-"""The catalogue of every reason that a status, an event or `explain` can give. docs/reasons.md is made from it."""
+"""Every reason that a status, an event or `explain` can give. docs/reference/reasons.md is made from it."""
 
 from enum import StrEnum
 from typing import Literal, Self
@@ -552,7 +552,7 @@ class Reason(StrEnum):
         "DeviceNotPermitted",
         "failed",
         "KubeVirt's `permittedHostDevices` lacks the device's name",
-        "Correct the name. With `kubevirt.manage: false`, add the [entries](publishers.md#kubevirts-configuration)",
+        "Correct the name. With `kubevirt.manage: false`, add the [entries](../how-to/publishers.md#kubevirt)",
     )
     DISK_NOT_READY = (
         "DiskNotReady",
@@ -880,7 +880,7 @@ class Reason(StrEnum):
     RECORD_CORRUPT = (
         "RecordCorrupt",
         "failed",
-        "A [stored file](fabric-manager.md#stored-files) is damaged",
+        "A [stored file](formats.md) is damaged",
         "Put back a good copy",
     )
     RECORD_TOO_NEW = "RecordTooNew", "failed", "A stored file is from a later release", "Use that release"
@@ -1016,7 +1016,7 @@ class Reason(StrEnum):
         "WaitingForPartitions",
         "progressing",
         "Fabric Manager does not list its partitions",
-        "See [fabric-manager.md](fabric-manager.md)",
+        "See [NVLink](../how-to/nvlink.md)",
     )
     COUNTER_NOT_PUBLISHED = (
         "CounterNotPublished",

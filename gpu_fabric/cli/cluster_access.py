@@ -66,6 +66,6 @@ def connected(kubeconfig: Path | None, context: str) -> Iterator[Api]:
         fix = "run `pulumi up` on a stack with a GpuPassthroughCluster, or check --context"
         raise click.ClickException(f"gpu-fabric is not installed in this cluster; {fix}") from None
     except ApiError as error:
-        fixes = {401: "log in to the cluster again", 403: "ask for the read-only role in docs/operations.md"}
+        fixes = {401: "log in to the cluster again", 403: "ask for the read-only role in docs/how-to/debug.md"}
         fix = fixes.get(error.code, "check that the cluster is up, and --kubeconfig and --context")
         raise click.ClickException(inert(f"{error}; {fix}")) from None

@@ -130,7 +130,7 @@ def _annotate(api: Api, reader: Reader, request: Request) -> None:
     except ApiError as error:
         if error.code != 403:
             raise
-        fix = "ask for the right to patch nodes, as in docs/operations.md"
+        fix = "ask for the right to patch nodes, as in docs/how-to/debug.md"
         raise click.ClickException(inert(f"{error}; {fix}. Nothing was changed.")) from None
 
 

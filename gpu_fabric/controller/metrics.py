@@ -2,12 +2,10 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpu_fabric.api.status import STATES
@@ -15,6 +13,32 @@ from gpu_fabric.controller import capacity
 from gpu_fabric.controller.demand import Request
 from gpu_fabric.controller.planning.reconciler import Reconciliation
 from gpu_fabric.kube import timestamps
+from gpu_fabric.metrics import Catalogue
+
+METRICS = Catalogue()
+_WRITES = METRICS.declare(
+    "controller_writes_total",
+    "Writes to the API server, ok or failed. A conflict is failed, and tried again.",
+    "kind",
+    "result",
+)
+_PASSES = METRICS.declare("controller_plan_seconds", "A histogram of the time to plan one pass.")
+_LEADER = METRICS.declare("controller_leader", "1 on the leader.")
+_NODES = METRICS.declare("pool_nodes", "A pool's nodes by state.", "pool", "state")
+_GPUS = METRICS.declare("pool_gpus", "GPUs on a pool's ready nodes.", "pool")
+_PHASE = METRICS.declare("pool_phase", "1 for a pool's phase.", "pool", "phase")
+_NODE_STATE = METRICS.declare("pool_node_state", "1 for a node's state and reason.", "pool", "node", "state", "reason")
+_FREE_VMS = METRICS.declare("pool_free_vms", "VMs of one size that could start now.", "pool", "size")
+_FREE_FULL_SIZE_VMS = METRICS.declare(
+    "pool_free_full_size_vms", "VMs of the pool's largest size that could start now.", "pool"
+)
+_GPUS_HELD = METRICS.declare("pool_gpus_held", "GPUs that a namespace's pods hold.", "pool", "tenant")
+_HELD_SINCE_SECONDS = METRICS.declare(
+    "pool_held_since_seconds", "When a pod got its GPUs, in Unix time.", "pool", "tenant", "node", "holder"
+)
+_PENDING_VMS = METRICS.declare(
+    "pool_pending_vms", "Pods that wait for a node, by their number of GPUs.", "pool", "tenant", "size"
+)
 
 
 class ControllerMetrics(Collector):
@@ -26,10 +50,8 @@ class ControllerMetrics(Collector):
         """`latest` gives None on a replica that is not the leader."""
         self._latest, self._pending = latest, pending
         self.registry = CollectorRegistry()
-        self.writes = prometheus_client.Counter(
-            "gpu_fabric_controller_writes", "Writes to the API server.", ["kind", "result"], registry=self.registry
-        )
-        self.passes = Histogram("gpu_fabric_controller_plan_seconds", "Time to plan one pass.", registry=self.registry)
+        self.writes = prometheus_client.Counter(*_WRITES, registry=self.registry)
+        self.passes = Histogram(*_PASSES, registry=self.registry)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
@@ -38,7 +60,7 @@ class ControllerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         result = self._latest()
-        yield _gauge("controller_leader", "1 on the leader.", "", {(): result is not None})
+        yield _LEADER.gauge({(): result is not None})
         if result is not None:
             yield from (*_states(result), *_room(result), *_use(result), *_demand(self._pending(result)))
 
@@ -46,14 +68,14 @@ class ControllerMetrics(Collector):
 def _states(result: Reconciliation) -> Iterator[Metric]:
     pools = result.summaries.items()
     counts = {(pool, state): getattr(summary.counts, state) for pool, summary in pools for state in STATES}
-    yield _gauge("pool_nodes", "A pool's nodes by state.", "pool state", counts)
-    yield _gauge("pool_gpus", "GPUs on a pool's ready nodes.", "pool", {(pool,): each.gpus for pool, each in pools})
-    yield _gauge("pool_phase", "1 for a pool's phase.", "pool phase", {(pool, each.phase): 1 for pool, each in pools})
+    yield _NODES.gauge(counts)
+    yield _GPUS.gauge({(pool,): each.gpus for pool, each in pools})
+    yield _PHASE.gauge({(pool, each.phase): 1 for pool, each in pools})
     states = {
         (next(iter(each.state.pool_names), ""), name, each.status.state, each.status.reason): 1
         for name, each in result.members.items()
     }
-    yield _gauge("pool_node_state", "1 for a node's state and reason.", "pool node state reason", states)
+    yield _NODE_STATE.gauge(states)
 
 
 def _room(result: Reconciliation) -> Iterator[Metric]:
@@ -62,9 +84,9 @@ def _room(result: Reconciliation) -> Iterator[Metric]:
         nodes[each.state.pool_name].append(capacity.free_on(each.state))
     pools = {pool: free for pool, each in nodes.items() if (free := capacity.total(each))}
     by_size = {(pool, size): count for pool, free in pools.items() for size, count in free.items()}
-    yield _gauge("pool_free_vms", "VMs of one size that could start now.", "pool size", by_size)
+    yield _FREE_VMS.gauge(by_size)
     largest = {(pool,): free[max(free)] for pool, free in pools.items()}
-    yield _gauge("pool_free_full_size_vms", "VMs of the pool's largest size that could start now.", "pool", largest)
+    yield _FREE_FULL_SIZE_VMS.gauge(largest)
 
 
 def _use(result: Reconciliation) -> Iterator[Metric]:
@@ -76,17 +98,10 @@ def _use(result: Reconciliation) -> Iterator[Metric]:
             held[member.state.pool_name, tenant] += holding.gpus
             with contextlib.suppress(ValueError):  # an agent of the first release gives no time
                 since[member.state.pool_name, tenant, name, pod] = timestamps.seconds_of(holding.since)
-    yield _gauge("pool_gpus_held", "GPUs that a namespace's pods hold.", "pool tenant", held)
-    yield _gauge("pool_held_since_seconds", "When a pod got its GPUs, in Unix time.", "pool tenant node holder", since)
+    yield _GPUS_HELD.gauge(held)
+    yield _HELD_SINCE_SECONDS.gauge(since)
 
 
 def _demand(requests: Iterable[Request]) -> Iterator[Metric]:
     pods = Counter[tuple[object, ...]](requests)
-    yield _gauge("pool_pending_vms", "Pods that wait for a node, by their number of GPUs.", "pool tenant size", pods)
-
-
-def _gauge(name: str, about: str, labels: str, values: Mapping[Any, float]) -> Metric:
-    gauge = GaugeMetricFamily(f"gpu_fabric_{name}", about, labels=labels.split())
-    for key, value in values.items():
-        gauge.add_metric(list(map(str, key)), value)
-    return gauge
+    yield _PENDING_VMS.gauge(pods)

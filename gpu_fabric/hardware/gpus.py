@@ -1,4 +1,16 @@
-"""NVIDIA's data-centre and professional GPUs from Turing on, by PCI ID. docs/hardware.md gives the sources."""
+"""NVIDIA's data-centre and professional GPUs from Turing on, by PCI ID.
+
+Names are from the PCI database (pci.ids of 2026-08-22) and the driver's list: README.md and g_nv_name_released.h of
+open-gpu-kernel-modules, at every tag from 515.43.04 to 595.45.04. `listed_driver` is empty where no tag lists the ID,
+or already 515 does. Grace boards are from the driver's detect-self-hosted.h and Linux's nvgrace-gpu/main.c. GeForce,
+TITAN, mining, automotive and unnamed engineering parts have no row.
+
+`oldest_driver` is the Fabric Manager guide's minimum for an HGX board. For other Blackwell GPUs, which run only on the
+open modules, it is the first branch with the chip in g_hal_archimpl.h. No source gives a floor for any other GPU.
+
+An A100, H100 or H200 has one ID on a board of eight, with NVSwitches, and on one of four, without. An A40, L40 or L40S
+ships with its display outputs off, and so counts as having no audio.
+"""
 
 from functools import partial
 from typing import NamedTuple

@@ -1,4 +1,11 @@
-"""Moving whole cards to vfio and back."""
+"""Moving whole cards to vfio and back.
+
+A run locks the bus and the state folder, plans, refuses what cannot work, loads absent drivers, and syncs the journal.
+It asks the persistence daemon to let go of one GPU at a time, because nvidia-smi opens every GPU while it runs. Cards
+then move in parallel. A GPU reaches vfio first and nvidia last, so that it is never on nvidia beside audio on vfio.
+Each card is read back, and undone if a step failed. Every bind and unbind is made by a child process, since a write
+that blocks cannot be cancelled.
+"""
 
 import contextlib
 import fcntl

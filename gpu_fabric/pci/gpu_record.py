@@ -1,4 +1,4 @@
-"""The node's record of its GPUs and NVSwitches, which the agent keeps. docs/gpu-health.md describes the file."""
+"""The node's record of its GPUs and NVSwitches, which the agent keeps. docs/reference/formats.md describes the file."""
 
 from collections.abc import Mapping
 from pathlib import Path

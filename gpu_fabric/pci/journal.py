@@ -1,4 +1,9 @@
-"""The journal: which driver each function had before we moved it. docs/binder.md describes the file."""
+"""The journal: which driver each function had before we moved it. docs/reference/formats.md describes the file.
+
+Entries describe one boot. After a reboot they are dropped, except for GPUs that began on vfio and are there again. An
+entry is also dropped if another device has its address, or someone else has given the function to a host driver. The
+spare lies in /run, which lasts exactly as long as the bindings. A corrupt file is kept as journal.json.corrupt.
+"""
 
 import contextlib
 import os

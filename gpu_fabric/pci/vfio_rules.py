@@ -1,6 +1,10 @@
 """What the kernel will refuse a VM, as far as the host shows it. Only reads, and little enough for every pass.
 
-Each rule names the kernel function that refuses, as of Linux 6.12. docs/binder.md lists what cannot be read.
+Each rule names the kernel function that refuses, as of Linux 6.12.
+
+The host does not show these, so they surface only when a bind or a VM fails: an IOMMU that is not cache-coherent, Arm's
+interrupt isolation, a shared legacy interrupt that cannot be masked, a BAR that the kernel dropped after failing to
+place it, and limits that depend on the VM (locked memory, the IOMMU's address width).
 """
 
 import functools

@@ -117,5 +117,5 @@ def test_only_a_simulated_host_is_broken(tmp_path, monkeypatch):
 
 
 def test_the_manual_lists_every_fault():
-    manual = Path(__file__).parents[2].joinpath("docs/lab.md").read_text()
-    assert [name for name in faults.FAULTS if f"`{name}`" not in manual] == []
+    manual = Path(__file__).parents[2].joinpath("docs/reference/commands.md").read_text()
+    assert [name for name in faults.FAULTS if f"{name} " not in manual] == []

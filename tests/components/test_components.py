@@ -70,8 +70,11 @@ def run(monkeypatch):
             mocks.set_mocks(engine, preview=preview, monitor=Monitor(engine))
             settings.SETTINGS.rpc_manager.clear()
             settings.SETTINGS.outputs.clear()
-            engine.result = _sync_await(pulumi.Output.from_input(program()).future())
-            _sync_await(wait_for_rpcs())
+            result = pulumi.Output.from_input(program())
+            try:
+                engine.result = _sync_await(result.future())
+            finally:
+                _sync_await(wait_for_rpcs())
 
         contextvars.copy_context().run(inside)
         return engine

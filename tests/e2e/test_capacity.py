@@ -71,8 +71,8 @@ def await_held(lab, name, gpus):
 
     def agreed():
         reports = [lab.api.get(kinds.GPU_NODE, f"{name}-{number}")["status"] for number in (1, 2)]
-        if sum("holder" in each for report in reports for each in report["devices"]) == gpus:
-            return (found := seen(lab, name)).pools[0].gpus_held == gpus and found
+        reported = sum("holder" in each for report in reports for each in report["devices"])
+        return reported == gpus and (found := seen(lab, name)).pools[0].gpus_held == gpus and found
 
     return wait_for(agreed, f"{gpus} GPUs of {name} to be held")
 

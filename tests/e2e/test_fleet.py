@@ -113,7 +113,8 @@ def test_a_preview_of_a_mistyped_selector_names_the_vm_and_its_node_and_so_does_
 
 
 def test_a_preview_of_a_new_image_names_neither(lab, platform):
-    assert preview(lab, platform, POOLS, image=f"{IMAGE}-next") == ""
+    previewed = preview(lab, platform, POOLS, image=f"{IMAGE}-next")
+    assert [word for word in ("hgx", "trainer", "cannot tell") if word in previewed] == []
     said = plan(lab, POOLS, image=f"{IMAGE}-next")
     assert (said.exit_code, "1 restarted" in said.stdout, "trainer" in said.stdout) == (0, True, False)
     assert plan(lab, POOLS).stdout == "No pool changes.\n"

@@ -25,7 +25,7 @@ from tests.manifests.schemas import open_crd
 
 pytestmark = pytest.mark.lab
 
-MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/how-to/debug.md").read_text()
 SHARED = {"mode": "shared-nvswitch"}
 POD_MONITOR = kinds.Kind("monitoring.coreos.com/v1", "PodMonitor", "podmonitors")
 PROMETHEUS_RULE = kinds.Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules")

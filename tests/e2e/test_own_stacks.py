@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gpu_fabric.lab import programs, pulumi_cli
 from gpu_fabric.manifests.guest.pool import pool_output
@@ -88,10 +89,21 @@ def test_the_readmes_program_takes_both_kinds_of_board_to_ready(shell):
     assert (status["phase"], status["nodes"]["ready"], status["gpus"]) == ("Ready", 2, 16)
 
 
-def test_the_first_cluster_page_can_be_followed(shell):
-    page = (readme.ROOT / "docs/first-cluster.md").read_text().partition("## 4.")[2]
-    (stack_file,) = readme.blocks("yaml", page)
-    (shell.checkout / "stacks/Pulumi.prod.yaml").write_text(stack_file)
+def test_the_workflows_steps_post_the_plan_of_a_project_of_ones_own(shell):
+    """On the stack of the test above. A shell function stands in for GitHub's command."""
+    workflow = yaml.safe_load((readme.ROOT / "examples/ci/deploy.yaml").read_text())
+    steps = {step.get("name"): step.get("run") for step in workflow["jobs"]["pulumi"]["steps"]}
+    program = shell.checkout / "examples/hgx-kubevirt/__main__.py"
+    program.write_text(program.read_text().replace('pool": "hgx"', 'pool": "hgz"'))
+    runner = "STACK=lab PULL_REQUEST=7 RUNNER_TEMP=$PWD; gh() { cat > comment; }"
+    shell.in_lab("\n".join([runner, steps["Preview"], steps["Post the plan"]]), program.parent)
+    assert "waits for VM default/trainer" in program.with_name("comment").read_text()
+
+
+def test_the_tutorial_can_be_followed(shell):
+    page = (readme.ROOT / "docs/tutorial.md").read_text()
+    (folder := shell.checkout / "tutorial").mkdir()
+    for language, name in (("yaml", "Pulumi.yaml"), ("python", "__main__.py")):
+        (folder / name).write_text("".join(readme.blocks(language, page)))
     shell.run("gpu-fabric lab down")
-    output = shell.in_lab("".join(readme.blocks("sh", page)))
-    assert "default/try-gpus" in output
+    assert "vm default/trainer: ready: Running" in shell.run("".join(readme.blocks("sh", page)), "tutorial")

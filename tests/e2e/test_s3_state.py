@@ -1,4 +1,4 @@
-"""The `ci` stack as docs/aws.md sets it up, with moto's server as S3 and KMS; and the node-image examples."""
+"""The `ci` stack as docs/how-to/gitops.md sets it up, with moto's server as S3 and KMS; and the node-image examples."""
 
 import json
 import os

@@ -155,7 +155,7 @@ def test_secrets_and_unknowns_survive(lab, project):
 
 
 def test_children_have_the_names_in_the_reference(project):
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/keys.md").read_text()
     children = [
         each
         for each in project.json("stack", "export")["deployment"]["resources"]

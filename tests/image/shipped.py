@@ -31,7 +31,7 @@ def shipped_objects(**pool):
 
 
 def for_the_lab(workload, host_root, api_port):
-    """The changes that docs/image.md lists, and no others."""
+    """The only changes: the simulated tree and its entry point, and the host's network for want of a pod network."""
     workload = copy.deepcopy(workload)
     pod = workload["spec"]["template"]["spec"]
     (container,) = pod["containers"]

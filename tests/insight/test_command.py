@@ -35,7 +35,7 @@ def test_the_manual_shows_what_the_commands_print():
     scene.allocatable = four
     scene.objects["Node"]["hgx-2"]["metadata"]["annotations"]["cordon.v1.gpu-fabric.io/80-00.0"] = "Xid 94, ticket 7"
     scene.settle()
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/how-to/debug.md").read_text()
     assert f"$ gpu-fabric status\n{click.unstyle(status_text(scene.overview()))}\n```" in manual
     assert f"team/big\n{click.unstyle(explanation_text('vm team/big', scene.explain(pod(four))))}\n```" in manual
 
@@ -178,7 +178,7 @@ class Expiring:
     ("code", "probes", "ending"),
     [
         (401, 20, (1, "Error: turned away; log in to the cluster again")),
-        (403, 20, (1, "Error: turned away; ask for the read-only role in docs/operations.md")),
+        (403, 20, (1, "Error: turned away; ask for the read-only role in docs/how-to/debug.md")),
         (403, 5, (0, insight._LOST)),
         (0, 20, (0, insight._LOST)),
     ],

@@ -108,9 +108,11 @@ def test_our_plugin_grants_as_many_as_its_agent_says(machine, keys):
     rng, names = random.Random(1), iter(range(10_000))
 
     def start(size):
-        name = f"vm{next(names)}"
+        name, resource = f"vm{next(names)}", f"{BASE}-x{size}" if keys else BASE
+        if resource not in node.seen.offered:  # a kubelet passes over such a resource; the scheduler does not
+            return None
         with contextlib.suppress(AdmissionError):
-            node.run(name, {f"{BASE}-x{size}" if keys else BASE: size})
+            node.run(name, {resource: size})
             node.publish()
             return name
 

@@ -3,9 +3,12 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
+from click.testing import CliRunner
 
 from gpu_fabric.agent.metrics import AgentMetrics
 from gpu_fabric.api.gpu_node import GpuNodeStatus
+from gpu_fabric.cli.commands import root
 from gpu_fabric.controller.metrics import ControllerMetrics
 from gpu_fabric.controller.planning.reconciler import Reconciliation
 from gpu_fabric.manifests.monitoring import alerts, dashboard
@@ -13,7 +16,7 @@ from gpu_fabric.manifests.monitoring.objects import monitoring_objects
 from gpu_fabric.spec.cluster import Installation
 from tests.insight.prometheus import panel_queries, promtool
 
-MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
 RULES = {rule["alert"]: rule for rule in alerts.rule_groups()["groups"][0]["rules"]}
 CONTROLLER, AGENT = 'job="gpu-fabric-controller"', 'job="gpu-fabric-agent"'
 STEADY = "1x500"
@@ -163,10 +166,43 @@ def test_the_panels_count_and_name_the_gpus_that_are_out_of_service_in_the_chose
     assert "SUCCESS" in promtool(tmp_path, "test", "rules", "test.json")
 
 
+def test_gpu_hours_count_once_where_two_leaders_overlap(tmp_path):
+    held = 'gpu_fabric_pool_gpus_held{{{},pool="{}",tenant="{}",instance="{}"}}'.format
+    series = {
+        held(CONTROLLER, "hgx", "a", "old"): "stale 4x69 stale",
+        held(CONTROLLER, "hgx", "a", "new"): "_x60 4x60",
+        held(CONTROLLER, "desk", "a", "new"): "_x61 1x59",
+        held(CONTROLLER, "hgx", "b", "old"): "stale 2x29 stale",
+        held(AGENT, "hgx", "b", "forged"): "8x120",
+    }
+    expected = [{"labels": '{tenant="a"}', "value": 9}, {"labels": '{tenant="b"}', "value": 1}]
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [{"expr": dashboard.gpu_hours("30d"), "eval_time": "2h", "exp_samples": expected}],
+    }
+    (tmp_path / "test.json").write_text(json.dumps({"tests": [test]}))
+    assert "SUCCESS" in promtool(tmp_path, "test", "rules", "test.json")
+
+
+def test_the_command_prints_files_for_use_without_an_operator(tmp_path):
+    def printed(what):
+        return CliRunner().invoke(root, ["monitoring", what, "-n", "gpus"], catch_exceptions=False).stdout
+
+    (tmp_path / "rules.yaml").write_text(printed("rules"))
+    assert f"SUCCESS: {len(RULES)} rules" in promtool(tmp_path, "check", "rules", "rules.yaml")
+    assert json.loads(printed("dashboard")) == dashboard.model()
+    # Debian's Prometheus has no Kubernetes discovery.
+    config = yaml.safe_load(printed("scrape-config"))
+    found = [job.pop("kubernetes_sd_configs") for job in config["scrape_configs"]]
+    assert {name for (each,) in found for name in each["namespaces"]["names"]} == {"gpus"}
+    (tmp_path / "prometheus.yaml").write_text(json.dumps(config))
+    assert "SUCCESS" in promtool(tmp_path, "check", "config", "prometheus.yaml")
+
+
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_an_alert_is_in_the_manual_and_its_text_uses_only_labels_that_it_has(rule):
-    amount, unit = int(rule["for"][:-1]), {"m": "minute", "h": "hour"}[rule["for"][-1]]
-    assert f"| `{rule['alert']}` | {rule['labels']['severity']} | {amount} {unit}" in MANUAL
+    assert f"| `{rule['alert']}` | {rule['labels']['severity']} | {rule['for']} |" in MANUAL
     kept = re.findall(r"\w+", "".join(re.findall(r"by \((.*?)\)", rule["expr"])[:1]))
     assert set(re.findall(r"\$labels\.(\w+)", str(rule["annotations"]))) <= set(kept)
 

@@ -31,6 +31,7 @@ def cluster_of(name):
     config = mock.Mock(require=lambda key: IMAGE, require_bool=lambda key: False)
     with (
         mock.patch("pulumi_gpu_fabric.GpuPassthroughCluster") as component,
+        mock.patch("pulumi_gpu_fabric.GpuVirtualMachine"),
         mock.patch("pulumi.Config", return_value=config),
         mock.patch("pulumi.export"),
     ):

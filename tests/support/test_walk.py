@@ -106,7 +106,7 @@ def numbers(version):
 @functools.cache
 def page():
     rows, section = [], ""
-    for line in (Path(__file__).parents[2] / "docs/support-table.md").read_text().splitlines():
+    for line in (Path(__file__).parents[2] / "docs/reference/support-table.md").read_text().splitlines():
         section = line[3:] if line.startswith("## ") else section
         if found := re.fullmatch(r'\| <a id="(.*)"></a>(.*) \|', line):
             when, verdict, why, preview, in_cluster, read_in = found[2].split(" | ")

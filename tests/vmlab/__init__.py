@@ -2,7 +2,8 @@
 
 The PCI core, IOMMU groups and vfio-pci are the kernel's own; the GPU, audio and USB drivers are stubs (modules/).
 The guest sees /usr, this repository and this Python environment, read-only and at their own paths; all else is in
-memory. docs/binder.md has more.
+memory. The stubs are GPL-2.0, as kernel modules must be, and are not part of the package. It needs Debian 12 on x86-64
+with .ci/packages/vm.txt, and downloads its kernels to ~/.cache/vmlab, or $VMLAB_CACHE.
 
     @pytest.mark.vm
     def test_it():

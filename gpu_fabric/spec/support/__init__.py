@@ -1,1 +1,1 @@
-"""The support table: what upstream software can run. docs/support-table.md is made from it."""
+"""The support table: what upstream software can run. docs/reference/support-table.md is made from it."""
