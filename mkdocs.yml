@@ -43,6 +43,7 @@ nav:
   - Look up:
       - reference/keys.md
       - reference/commands.md
+      - reference/status.md
       - reference/reasons.md
       - reference/metrics.md
       - reference/support-table.md
