@@ -30,7 +30,7 @@ def plan(file: Path, as_json: bool, kubeconfig: Path | None, context: str) -> No
     Changes nothing. The exit status is 3 if a node would be drained or released, and else 0.
     """
     cluster = loaded(file)
-    if has_secrets(cluster):
+    if has_secrets(file):
         click.echo("warning: only Pulumi can read this file's secrets, so each of them counts as changed", err=True)
     with connected(kubeconfig, context) as api:
         impact = live.impact(api, render(cluster), cluster.namespace)

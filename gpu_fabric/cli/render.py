@@ -38,7 +38,7 @@ def render(file: Path, as_json: bool, output_dir: Path | None) -> None:
     cluster = loaded(file)
     objects = render_objects(cluster)
     if output_dir:
-        _refuse_secrets(file, has_secrets(cluster))
+        _refuse_secrets(file, has_secrets(file))
         _write(
             {output_dir / part / "objects.yaml": yaml_text.dump(*each) for part, each in gitops.parts(objects).items()}
         )
@@ -55,7 +55,7 @@ def images(file: Path, sources: bool) -> None:
     """Print every image that a cluster file or stack file deploys, one to a line."""
     cluster = loaded(file, warn=False)
     deployed = images_of(cluster)
-    _refuse_secrets(file, has_secrets(cluster, "image"))
+    _refuse_secrets(file, has_secrets(file, "image"))
     originals = images_of(cluster.model_copy(update={"registry_mirror": None}))
     lines = map(" ".join, zip(originals, deployed, strict=True)) if sources else deployed
     click.echo("\n".join(sorted(set(lines))))

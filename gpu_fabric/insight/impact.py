@@ -112,13 +112,21 @@ def _is_inline(pool: DeclarationView) -> bool:
 def _changed(before: Snapshot, after: Snapshot) -> set[str]:
     def declarations(snapshot: Snapshot) -> Mapping[tuple[str, str, str], object]:
         every = (*snapshot.pools.values(), *snapshot.attachments)
-        return {(each.pool_name, each.kind, each.name): (each.settings, each.expects, each.deleting) for each in every}
+        return {
+            (each.pool_name, each.kind, each.name): (each.settings, each.expects, each.deleting, _notes_on(each))
+            for each in every
+        }
 
     agents = [each.daemon_sets.get(names.AGENT) for each in (before, after)]
     if len({each.revision if each else None for each in agents}) > 1:
         return set(after.pools)
     known = declarations(before)
     return {key[0] for key, content in declarations(after).items() if known.get(key) != content}
+
+
+def _notes_on(declaration: DeclarationView) -> dict[str, str]:
+    """Our annotations. One that a component of another stack renews can let a change go on that was waiting for it."""
+    return {key: value for key, value in declaration.annotations.items() if key.startswith(f"{names.GROUP}/")}
 
 
 def _holders_of_claims(cluster: Cluster) -> Mapping[str, list[str]]:

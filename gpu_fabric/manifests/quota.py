@@ -148,6 +148,13 @@ def _requests_policy(quota: QuotaSpec, by_pool: Mapping[str, _Names], allowed: s
                 "VM, pod or claim. Ask for exactly so many",
             )
         )
+        checks.append(
+            (
+                "size(variables.spec.?resourceClaims.orValue([])) <= 1",
+                f"the GPU quota of namespace {quota.namespace} limits the GPUs of one VM or pod, and cannot add up "
+                "several claims. Ask for all of its devices in one claim",
+            )
+        )
     spec = policy_spec([_POD, *VM_RULES, *CLAIM_RULES], GUEST_CONDITIONS, variables, checks)
     closed = f"variables.closed[0][0] + ' is closed to this namespace: {_share(quota)}. Ask for a resource of those'"
     spec["validations"].insert(0, {"expression": "size(variables.closed) == 0", "messageExpression": closed})

@@ -23,10 +23,12 @@ _LOG_LINES = 2000
 _REMOVED = "<removed>"
 _DEPLOYMENT = kinds.Kind("apps/v1", "Deployment", "deployments")
 _OUR_KINDS = (kinds.GPU_POOL, kinds.FABRIC_MANAGER_POLICY, kinds.DRA_DRIVER, kinds.GPU_NODE)
-_DROPPED_KEYS = ("managedFields", "images")
+_DROPPED_KEYS = ("managedFields", "images", "args", "command")
 _KEPT_ANNOTATIONS = (names.GROUP, "nvidia.com/")
 # Any other variable may be the user's, or a webhook's.
-_KEPT_VARIABLES = re.compile("(NVFM_CONFIG|NVIDIA|KUBELET|KERNEL|DRIVER|FEATURE|IMAGE|CDI|HOST)_.*")
+_KEPT_VARIABLES = re.compile(
+    "NVFM_CONFIG_.*|DRIVER_CONFIG_DIGEST|FEATURE_GATES|IMAGE_NAME|KERNEL_MODULE_TYPE|KUBELET_.*_PATH|NVIDIA_DRIVER_ROOT"
+)
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+@|(?<=\bBearer )[-\w.=]+")
 
 

@@ -39,9 +39,17 @@ def load_cluster(path: Path | str) -> ClusterSpec:
     return ClusterSpec.parse(data, str(path))
 
 
-def has_secrets(cluster: ClusterSpec, key: str | None = None) -> bool:
-    """Whether a cluster from a stack file has a placeholder for a secret: anywhere, or under one key at any depth."""
-    return f'{json.dumps(key) if key else ""}: "{_SECRET_PLACEHOLDER}"' in json.dumps(cluster.to_data())
+def has_secrets(path: Path, key: str | None = None) -> bool:
+    """Whether `load_cluster` put a placeholder for a secret of this file: anywhere, or under one key at any depth."""
+
+    def holds(value: Any, name: str) -> bool:
+        if isinstance(value, dict):
+            return any(holds(each, inner) for inner, each in value.items())
+        if isinstance(value, list):
+            return any(holds(each, name) for each in value)
+        return value is ... and (key is None or fold(name) == fold(key))
+
+    return holds(_cluster_arguments(_read(path), secret=...), "")
 
 
 def _read(path: Path) -> Any:
@@ -76,7 +84,7 @@ def _from_yaml(text: str) -> Any:
     return documents[0] if documents else None
 
 
-def _cluster_arguments(document: Any) -> Any:
+def _cluster_arguments(document: Any, secret: object = _SECRET_PLACEHOLDER) -> Any:
     if document is None or document == {}:
         raise _UnreadableError(_EMPTY)
     if not isinstance(document, dict):
@@ -91,7 +99,7 @@ def _cluster_arguments(document: Any) -> Any:
         _check_not_left_to_environment(config)
     if not isinstance(config, dict):
         raise _UnreadableError(f"the stack file has no settings; add `{_PROJECT}:image` under `config`")
-    return {name: _without_secrets(config[key]) for name, key in stack_keys(config, _PROJECT).items()}
+    return {name: _without_secrets(config[key], secret) for name, key in stack_keys(config, _PROJECT).items()}
 
 
 def _check_not_left_to_environment(config: Any) -> None:
@@ -136,8 +144,8 @@ def _is_slip(prefix: str, name: str, project: str) -> bool:
     return prefix not in _PULUMIS_OWN and near(prefix, [project]) and near(name, ClusterSpec.model_fields)
 
 
-def _without_secrets(value: Any) -> Any:
+def _without_secrets(value: Any, secret: object) -> Any:
     """`value` with a placeholder for each secret, which only Pulumi can decrypt."""
     if isinstance(value, dict):
-        return _SECRET_PLACEHOLDER if value.keys() == {"secure"} else {k: _without_secrets(v) for k, v in value.items()}
-    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
+        return secret if value.keys() == {"secure"} else {k: _without_secrets(v, secret) for k, v in value.items()}
+    return [_without_secrets(item, secret) for item in value] if isinstance(value, list) else value

@@ -7,7 +7,7 @@ import pytest
 from gpu_fabric.controller.planning.deadlines import Deadlines
 from gpu_fabric.controller.planning.reconciler import Reconciler
 from gpu_fabric.controller.planning.resting import RestingNodes
-from tests.controller.world import World, merged
+from tests.controller.world import World, merged, snapshot_of
 from tests.spec.declarations import DRA, SHARED
 
 DRIVER = {"fabricManager": {"mode": "shared-nvswitch", "driver": {"image": "driver:1"}}}
@@ -83,3 +83,14 @@ def test_one_nodes_change_plans_that_node_alone():
     assert planned == {"n2"}
     assert world.status()["nodes"] == {"total": 4, "ready": 3, "progressing": 0, "waiting": 0, "failed": 1}
     assert world.status()["gpus"] == 24
+
+
+def test_a_warning_about_some_resting_nodes_names_each_of_them():
+    world, toolkit = World(), {"nvidia.com/gpu.deploy.container-toolkit": "true"}
+    for name, labels in {"n1": {}, "n2": toolkit, "n3": toolkit}.items():
+        world.add_node(name, **labels)
+    spec = {"devicePlugin": {"enabled": False}, "cdi": {"enabled": True}, "toolkit": {"enabled": True}}
+    world.put({"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": {"name": "policy"}, "spec": spec})
+    world.declare({"workload": "container"}).settle()
+    result = world.reconciler.reconcile(snapshot_of(world.objects, world.now), {})
+    assert "on n2, n3" in str(result.summaries["a"].warnings)

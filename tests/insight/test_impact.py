@@ -11,6 +11,7 @@ from gpu_fabric.insight.impact_text import impact_text
 from gpu_fabric.insight.presenting import as_data
 from gpu_fabric.manifests.cluster import render, whole_pool
 from gpu_fabric.manifests.common import revision_of
+from gpu_fabric.manifests.pool import dra_driver_objects
 from gpu_fabric.spec import ClusterSpec, SpecError
 from gpu_fabric.spec.standalone import StandalonePool
 from tests.controller.world import World, snapshot_of
@@ -90,6 +91,22 @@ def test_a_dropped_pool_is_deleted_and_one_of_another_stack_is_left_alone():
     theirs = StandalonePool.parse({"name": "b", "nodeSelector": {"pool": "b"}})
     world.put(whole_pool(theirs, theirs)[-1])
     assert [(pool.name, pool.change) for pool in planned(world.settle()).pools] == [("a", "deleted")]
+
+
+def test_the_update_that_lets_a_waiting_change_go_on_has_its_plan():
+    def declared(**keys):
+        whole = StandalonePool.parse({"name": "b", "nodeSelector": {"pool": "b"}} | OWN_DRA | keys)
+        bare = whole.model_copy(update={"dra": None})
+        return whole_pool(bare, bare), list(dra_driver_objects(whole, whole, inline=False).values())
+
+    world, (pool, dra_driver) = world_of(), declared(**SHARED)
+    for objects in (*declared(), pool):
+        for obj in (each for each in objects if each["kind"] in world.objects):
+            known = world.objects[obj["kind"]].get(obj["metadata"]["name"], {"metadata": {}})
+            world.put(known | obj | {"metadata": known["metadata"] | obj["metadata"]})
+        world.settle()
+    (impact,) = impact_of(Cluster(live(world)), dra_driver).pools
+    assert [(node.name, node.effect) for node in impact.nodes] == [("n3", "released")]
 
 
 def test_a_paused_pool_and_a_node_of_the_gpu_operators_are_said_to_be_so():

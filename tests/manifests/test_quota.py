@@ -138,6 +138,7 @@ def test_what_is_within_the_quota_is_admitted(tenant, allowed):
         (claim(exactly(count=2), exactly()), "allows 1 or 2 GPUs"),
         (claim(exactly(allocationMode="All")), "allows 1 or 2 GPUs"),
         (claim({"firstAvailable": [{"name": "a", "deviceClassName": CLASS, "count": 4}]}), "allows 1 or 2 GPUs"),
+        (on("q-hgx", resourceClaims=[{"name": n, "resourceClaimName": n} for n in "ab"]), "in one claim"),
         (pod({f"{HGX}-nvswitch": 1}), "exceeded quota"),
         (claim(exactly(f"{CLASS}.nvswitch")), "exceeded quota"),
         (pod({f"example.com/r{n}": 1 for n in range(300)}), "over 256 resources"),

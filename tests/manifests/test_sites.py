@@ -106,3 +106,10 @@ def test_a_secret_is_not_passed_off_as_its_value(tmp_path, monkeypatch, argument
     result = run(*arguments, "Pulumi.a.yaml")
     assert (result.exit_code, result.stdout, Path("out").exists()) == (1, "", False)
     assert "only Pulumi can read" in result.stderr
+
+
+@pytest.mark.parametrize(("given", "status"), [("{secure: abc}", 1), ("secret", 0)])
+def test_a_secret_is_found_in_a_list_and_the_word_is_none(tmp_path, given, status):
+    keys = ("image: i", "pools: []", f"imagePullSecrets: [{given}]")
+    (file := tmp_path / "Pulumi.a.yaml").write_text("config:" + "".join(f"\n  gpu-fabric:{key}" for key in keys))
+    assert run("render", file, "--output-dir", tmp_path / "out").exit_code == status

@@ -93,7 +93,9 @@ def test_a_nodes_name_stays_a_comment():
 def test_a_bundle_loses_what_may_be_secret_and_keeps_what_is_ours():
     env = [{"name": "https_proxy", "value": "hush"}, {"name": "NVFM_CONFIG_FABRIC_MODE", "value": "1"}]
     annotations = {"kubectl.kubernetes.io/last-applied-configuration": "hush", "gpu-fabric.io/revision": "kept"}
-    pod = {"metadata": {"annotations": annotations, "managedFields": ["hush"]}, "spec": {"containers": [{"env": env}]}}
+    injected = {"args": ["--token=hush"], "env": [{"name": "NVIDIA_LICENSE_TOKEN", "value": "hush"}]}
+    spec = {"containers": [{"env": env}, injected]}
+    pod = {"metadata": {"annotations": annotations, "managedFields": ["hush"]}, "spec": spec}
     text = json.dumps(_scrubbed([pod]))
     assert ("hush" in text, "kept" in text, '"value": "1"' in text) == (False, True, True)
     assert (

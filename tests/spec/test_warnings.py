@@ -54,6 +54,11 @@ def test_whole_board_is_refused_where_it_could_admit_no_vm(keys, cause):
         pool(wholeBoard=True, **keys)
 
 
+def test_whole_board_is_refused_beside_classes_that_it_cannot_guard():
+    with pytest.raises(SpecError, match="wholeBoard = true: cannot be enforced"):
+        pool(wholeBoard=True, **SHARED | DRA | {"dra": {"enabled": True, "standardDeviceClasses": True}})
+
+
 def test_a_vm_on_part_of_a_whole_board_fails_at_preview():
     with pytest.raises(SpecError, match="write gpus: 8 and nvswitches: 6"):
         vm(pool(wholeBoard=True, devices={"ids": ["10de:20b2"]}), gpus=8, nvswitches=4)

@@ -109,7 +109,8 @@ class Reconciler:
         for name, pool in result.pools.items():
             pool.warnings += general
             if pool.resolved:
-                pool.warnings += plugin.warnings(pool.resolved, (each.state.node for each in members[name]), snapshot)
+                every_node = (snapshot.nodes.get(n, each.state.node) for each in members[name] for n in each.names)
+                pool.warnings += plugin.warnings(pool.resolved, every_node, snapshot)
             wait = (pool_subject(name), str(pool.view.generation), pool.awaited)
             overdue = bool(pool.awaited) and self._deadlines.passed(snapshot.monotonic, *wait)
             nodes = (each.state.name for each in members[name])

@@ -25,6 +25,9 @@ def problems(pool: PoolKeys) -> Iterator[Problem]:
         yield Problem(("containerGpus",), fix, pool.container_gpus)
     if pool.whole_board and (cause := _why_no_whole_board(pool)):
         yield Problem(("wholeBoard",), f"could admit no VM, since {cause}; change that, or remove it", True)
+    elif pool.whole_board and publisher == "dra" and pool.dra and pool.dra.standard_device_classes:
+        fix = "cannot be enforced on NVIDIA's standard classes; turn dra.standardDeviceClasses off, or remove it"
+        yield Problem(("wholeBoard",), fix, True)
 
 
 def warnings(pool: PoolKeys) -> Iterator[Problem]:
