@@ -16,7 +16,7 @@ def free_on(state: NodeState) -> Free:
     if state.current is None:
         return {}
     report, group = state.report, state.current.plan.primary
-    sizes = capacity.sizes_of(group, report.gpus - (len(report.share.gpus) if report.share else 0))
+    sizes = capacity.sizes_of(group, report.known_gpus - (len(report.share.gpus) if report.share else 0))
     if not _takes_vms(state):
         return dict.fromkeys(sizes, 0)
     if report.free is None:

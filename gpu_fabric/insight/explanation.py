@@ -65,6 +65,8 @@ def explain_node(view: NodeView, cluster: Cluster, evaluation: Evaluation) -> Ex
         return _outside_every_pool(view, evaluation)
     status, report = node.status, NO_REPORT if node.stale else node.report
     offered = listing(f"{resource}: {count}" for resource, count in report.offered.items())
+    if offered and node.current and node.current.plan.primary.partition_sizes:
+        offered += " (in GPUs, not VMs)"
     devices = [] if node.stale else node_overview(cluster, node).out_of_service
     if status.state == "ready":
         message = f"it offers {offered}" if offered else report.message or "it is as declared"

@@ -1,5 +1,6 @@
 """An impact in words, for `gpu-fabric plan` and `pulumi preview`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
@@ -31,8 +32,11 @@ def _lines(pool: PoolImpact) -> Iterator[str]:
     if pool.obstacle:
         yield f"  It changes no node until this is mended: {pool.obstacle}"
     for effect in get_args(Effect):
-        if nodes := [node for node in pool.nodes if node.effect == effect]:
-            meaning = f" ({_MEANINGS[effect]})" if effect in _MEANINGS else ""
+        by_meaning = defaultdict(list)
+        for node in pool.nodes:
+            if node.effect == effect:
+                by_meaning[_meaning(node)].append(node)
+        for meaning, nodes in by_meaning.items():
             yield f"  {len(nodes)} {effect}{meaning}: {listing(_with_move(node, pool) for node in nodes)}"
     if pool.change != "deleted" and not any(node.pool_after == pool.name for node in pool.nodes):
         yield "  No node is left in it: check its nodeSelector." if pool.nodes else "  No node joins it."
@@ -42,6 +46,12 @@ def _lines(pool: PoolImpact) -> Iterator[str]:
         yield f"  {node.name} waits for {listing(holders, 16)}"
     if len(busy) > _MOST_BUSY_NODES:
         yield f"  {len(busy) - _MOST_BUSY_NODES} more nodes wait; `gpu-fabric plan --json` names them all"
+
+
+def _meaning(node: NodeImpact) -> str:
+    if node.effect == "released" and node.pool_after:
+        return " (drained, undone, and then set up anew)"
+    return f" ({_MEANINGS[node.effect]})" if node.effect in _MEANINGS else ""
 
 
 def _with_move(node: NodeImpact, pool: PoolImpact) -> str:

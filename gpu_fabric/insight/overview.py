@@ -54,6 +54,7 @@ class NodeOverview:
     container_gpus: list[str]  # those that a VM pool keeps for containers
     unschedulable: bool  # the whole node is cordoned
     free: dict[str, int]  # by number of GPUs, how many VMs of that size could start now
+    driver_version: str | None  # NVIDIA's, where the host runs it for the pool
 
     @property
     def gpus(self) -> list[DeviceView]:
@@ -160,6 +161,7 @@ def _node(node: NodeEvaluation, claimed: Mapping[str, str]) -> NodeOverview:
         container_gpus=list(node.report.share.gpus) if node.report.share else [],
         unschedulable=node.view.unschedulable,
         free={str(size): count for size, count in _free(node, devices, claimed).items()},
+        driver_version=node.report.driver_version,
     )
 
 

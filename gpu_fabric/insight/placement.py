@@ -184,7 +184,8 @@ class _Trial:
         short = [name for name, n in demand.resources.items() if n > allocatable(name) - used[name]]
         if not demand.names or (demand.resources and not short):
             return None
-        free, holders = view.free_gpus, listing(sorted({*view.workloads, *users}))
+        pods = sorted({*view.workloads, *users})
+        free, holders, stop = view.free_gpus, listing(pods), "stop it" if len(pods) == 1 else "stop enough of them"
         needed = max(demand.gpus, len(view.gpus)) if demand.whole_node else demand.gpus
         # Stopping a pod helps only where the node would then have enough.
         freeable = all(allocatable(name) >= demand.resources[name] for name in short)
@@ -202,22 +203,22 @@ class _Trial:
         # Either their return would be enough, or stopping every pod would not.
         if len(in_service) < len(view.gpus) and not fits(idle & in_service) and (fits(idle) or not fits(in_service)):
             if serving or view.reason == Reason.NO_GPU_IN_SERVICE:
-                return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "" if fits(idle) else holders)
+                return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, [] if fits(idle) else pods)
         elif holders and (
             (view.gpus and len(idle & in_service) < needed) or (short and freeable and not demand.partition)
         ):
             if idle and _asks_for_switches(demand, node):
                 return _Nearness.FRAGMENTED, _partly_held(node.name, holders)
-            message = f"node {node.name} has too little left for {demand}, beside {holders}; stop one, or add a node"
+            message = f"node {node.name} has too little left for {demand}, beside {holders}; {stop}, or add a node"
             return _Nearness.FULL, Explanation("waiting", Reason.GPUS_TAKEN, message)
         if holders and serving and demand.partition and (not fits(free) or (short and offers)):
             message = (
                 f"node {node.name} has {len(free)} free GPUs, but no partition of {demand.gpus} is on offer beside "
-                f"{holders}; stop one, ask for another size, or add a node"
+                f"{holders}; {stop}, ask for another size, or add a node"
             )
             return _Nearness.FRAGMENTED, Explanation("waiting", Reason.NO_FREE_PARTITION, message)
         if short and serving and any(device.kind == "nvswitch" for device in view.out_of_service):
-            return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, "")
+            return _Nearness.OUT_OF_SERVICE, _out_of_service(view, demand, [])
         switch_is_held = any(device.kind == "nvswitch" and device.holder for device in view.devices)
         if serving and switch_is_held and _asks_for_switches(demand, node):
             return _Nearness.FRAGMENTED, _partly_held(node.name, holders)
@@ -260,13 +261,14 @@ def _one_side(node: NodeOverview, for_containers: bool) -> NodeOverview:
     return replace(node, devices=devices, workloads=[name for name in node.workloads if name not in elsewhere])
 
 
-def _out_of_service(node: NodeOverview, demand: Demand, holders: str) -> Explanation:
+def _out_of_service(node: NodeOverview, demand: Demand, holders: list[str]) -> Explanation:
     """`holders` are the pods that stand in the way as well."""
     states = {device.state for device in node.out_of_service}
     fix = " or ".join(verb for state, verb in (("faulty", "mend"), ("cordoned", "uncordon")) if state in states)
+    stop = f" and stop {'enough of ' if len(holders) > 1 else ''}{listing(holders)}" if holders else ""
     message = (
         f"node {node.name} has too little in service for {demand}, as {states_text(node.out_of_service)}; "
-        f"{fix} what it needs{f' and stop one of {holders}' if holders else ''}, ask for less, or add a node"
+        f"{fix} what it needs{stop}, ask for less, or add a node"
     )
     return Explanation("waiting", Reason.GPUS_OUT_OF_SERVICE, message, devices=node.out_of_service)
 

@@ -71,7 +71,11 @@ def explanation_text(subject: str, found: Explanation) -> str:
         ((d.address, d.state, d.reason, d.since, d.holder, d.uuid, d.serial) for d in found.devices),
     )
     said = " ".join((found.message, *found.warnings))
-    unsaid = [f"{d.address}: {d.message}" for d in found.devices if d.message and d.message not in said]
+    unsaid = [
+        d.message if d.message.startswith(d.address) else f"{d.address}: {d.message}"
+        for d in found.devices
+        if d.message and d.message not in said
+    ]
     for block in (steps, devices, [_note("note", text) for text in (*unsaid, *found.warnings)]):
         lines += ["", *(f"  {line}" for line in block)] if block else []
     return "\n".join(lines)

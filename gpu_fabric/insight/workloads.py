@@ -188,7 +188,8 @@ def _without_pod(workload: Workload, cluster: Cluster) -> Explanation:
     shown = machine.printable_status if machine else ""
     said = _kubevirt_says(workload)
     if instance is None and machine and machine.switched_off:
-        return Explanation("waiting", Reason.VM_STOPPED, f"it is stopped; run `virtctl start {machine.name}`")
+        start = f"virtctl start {machine.name} -n {machine.namespace}"
+        return Explanation("waiting", Reason.VM_STOPPED, f"it is stopped; run `{start}`")
     asked = instance.device_names if instance else machine.device_names if machine else ()
     if forbidden := _not_permitted(asked, cluster.snapshot.kubevirts.values()):
         message = (

@@ -1,12 +1,15 @@
 """FabricManagerPolicy through `pulumi up`. The tests share one lab and one stack, and run in order."""
 
 import contextlib
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
+from gpu_fabric.cli import insight
 from gpu_fabric.host import HostError
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
@@ -145,6 +148,8 @@ def test_restarts_a_version_change_and_a_reboot_under_two_partitions(lab, declar
 
     lab.reboot("h100")
     wait_for(lambda: h100.fabric.get("driverVersion") == NEW, "the new driver")
+    shown = CliRunner().invoke(insight.status, ["--json", "--pool=hgx", f"--kubeconfig={lab.plane.kubeconfig}"]).stdout
+    assert {node["driverVersion"] for node in json.loads(shown)["nodes"]} == {NEW}
     await_pool(lab, "hgx", 2)
     assert h100.start_two_vms("second") == active
 

@@ -88,7 +88,7 @@ def test_json_keeps_its_keys():
         "name phase progress workload fabricMode publisher nodes gpus gpusHeld gpusFaulty gpusCordoned free errors "
         "warnings",
         "name pools state reason message stale devices partitions offered workloads warnings cordons retired "
-        "containerGpus unschedulable free",
+        "containerGpus unschedulable free driverVersion",
         "address id kind driver iommuGroup numaNode selected holder state reason message since uuid serial",
         "id addresses active holders",
         "formatVersion state reason message node steps warnings devices",

@@ -42,6 +42,15 @@ def test_a_gpu_out_of_service_takes_its_partitions_with_it():
     assert free(scene)[2] == {"1": 6, "2": 2, "4": 0, "8": 0}
 
 
+@pytest.mark.parametrize("keys", [SHARED, {}], ids=["shared", "passthrough"])
+def test_the_full_size_is_still_counted_when_no_board_is_whole(keys):
+    scene = two_boards(keys)
+    for name in ("n1", "n2"):
+        scene.out[name] = {7: faulty("GpuMissing")}
+        scene.objects["GpuNode"][name]["status"]["gpus"] = 7
+    assert free(scene)[0] == {"1": 12, "2": 5, "4": 2 - bool(keys), "8": 0}
+
+
 @pytest.mark.parametrize(
     ("spec", "room"),
     [

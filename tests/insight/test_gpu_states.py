@@ -147,8 +147,8 @@ def test_the_vm_that_lost_nvlink_is_told_so_and_no_other(board, named, reason):
         (0, 6, "Unschedulable", "not the GPUs"),
         (0, 7, "GpusOutOfService", "as 0000:70:00.0 is cordoned, 0000:80:00.0 is faulty (GpuUnreachable); mend or"),
         (2, 5, "GpusOutOfService", "what it needs, ask for less"),
-        (2, 8, "GpusOutOfService", "what it needs and stop one of team/vm"),
-        (4, 5, "GpusTaken", "beside team/vm"),
+        (2, 8, "GpusOutOfService", "what it needs and stop team/vm,"),
+        (4, 5, "GpusTaken", "beside team/vm; stop it,"),
     ],
 )
 def test_a_pending_vm_is_told_when_it_lacks_gpus_that_are_out_of_service(scene, held, asked, reason, saying):
@@ -157,6 +157,20 @@ def test_a_pending_vm_is_told_when_it_lacks_gpus_that_are_out_of_service(scene, 
     found = scene.explain(pod({GPU: asked}))
     assert found.reason == reason
     assert saying in found.message
+
+
+@pytest.mark.parametrize(
+    ("out", "saying"), [({}, "team/a, team/b; stop enough of them,"), ({7: faulty()}, "stop enough of team/a, team/b,")]
+)
+def test_a_vm_that_needs_the_gpus_of_several_is_not_told_to_stop_one(scene, out, saying):
+    scene.allocatable, scene.out = {GPU: 8 - len(out)}, {"n1": out}
+    scene.held = {"n1": {"a": ({GPU: 1}, [0]), "b": ({GPU: 1}, [1])}}
+    assert saying in scene.explain(pod({GPU: 8})).message
+
+
+def test_a_note_has_its_address_once(scene):
+    scene.out = {"n1": {0: faulty(message="0000:10:00.0 is gone")}}
+    assert "note: 0000:10:00.0 is gone" in click.unstyle(explanation_text("node n1", scene.node("n1")))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +209,7 @@ def test_a_node_that_serves_in_part_is_not_said_to_serve_nothing(board, old):
     board.held = {"n1": {"left": (partition(1), [0]), "right": (partition(1), [4])}}
     board.allocatable = {f"{GPU}-x1": 7, f"{GPU}-slots": 7}
     report(board).update(phase="Failed", reason="ForeignDevice")
-    assert board.node("n1").warnings == ["it still offers gpu-fabric.io/a-x1: 7"]
+    assert board.node("n1").warnings == ["it still offers gpu-fabric.io/a-x1: 7 (in GPUs, not VMs)"]
     assert board.explain(pod(partition(1))).reason == "Unschedulable"
     assert "has 5 free GPUs, but no partition of 4" in board.explain(pod(partition(4))).message
     assert board.explain(pod(nodeName="n1", status={"phase": "Pending"})).reason == "PodStarting"

@@ -81,6 +81,11 @@ def test_each_cost_has_its_effect_and_only_a_wait_names_a_vm(busy, pool, keys, e
     assert ("big-model" in impact_text(impact)) == impact.disruptive == (effect not in ("restarted", "untouched"))
 
 
+def test_a_node_that_stays_in_its_pool_is_said_to_come_back(busy):
+    impact = planned(busy, {"fabricManager": {"mode": "shared-nvswitch", "logLevel": "info"}})
+    assert "  2 released (drained, undone, and then set up anew): n1, n2" in impact_text(impact).splitlines()
+
+
 def test_the_same_declaration_changes_no_pool_and_needs_no_node_read(busy):
     assert changed_pools(live(busy), objects_of(SHARED)) == set()
     assert impact_text(planned(busy, SHARED)) == "No pool changes."

@@ -17,6 +17,10 @@ def test_a_ready_node_says_what_it_offers():
     assert scene.pool().message == "1 of 1 nodes are ready, with 8 GPUs"
 
 
+def test_an_offer_of_partitions_names_its_unit():
+    assert Scene("n1").declare(SHARED).settle().node("n1").message.endswith(": 8 (in GPUs, not VMs)")
+
+
 @pytest.mark.parametrize("change", [{"workload": "kata"}, {"workload": "container", "maxUnavailable": 2}])
 def test_status_agrees_with_the_controller_at_every_step_of_a_rollout(change):
     scene = Scene("n1", "n2", "n3").declare({}).settle()

@@ -164,9 +164,12 @@ def test_a_pod_on_a_node_gets_the_kubelets_latest_warning_or_the_nodes_trouble(s
 
 def test_a_vm_is_followed_from_its_declaration_to_its_guest(scene):
     spec = {"domain": {"devices": {"gpus": [{"name": "gpu0", "deviceName": GPU}]}}}
-    machine = {"metadata": {"name": "vm", "uid": "1"}, "spec": {"runStrategy": "Halted", "template": {"spec": spec}}}
+    machine = {
+        "metadata": {"name": "vm", "namespace": "team", "uid": "1"},
+        "spec": {"runStrategy": "Halted", "template": {"spec": spec}},
+    }
     instance = {"metadata": {"name": "vm", "uid": "2"}, "spec": spec, "status": {"phase": "Scheduled"}}
-    assert "virtctl start vm" in scene.explain(machine=machine).message
+    assert "virtctl start vm -n team" in scene.explain(machine=machine).message
     machine["spec"]["runStrategy"] = "Always"
     assert scene.explain(machine=machine).reason == "AwaitingKubeVirt"
     machine["status"] = {"printableStatus": "Provisioning"}

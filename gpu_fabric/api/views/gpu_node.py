@@ -60,6 +60,8 @@ class AgentReport(NamedTuple):
     boot_id: str = ""
     agent_revision: str = ""
     gpus: int = 0
+    known_gpus: int = 0  # with those that have left the bus
+    driver_version: str | None = None
     offered: Mapping[str, int] = {}
     workloads: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -139,6 +141,8 @@ def _report(obj: Data, details: bool) -> AgentReport:
         boot_id=status.get("bootId", ""),
         agent_revision=status.get("agentRevision", ""),
         gpus=status.get("gpus", 0),
+        known_gpus=len(gpus) or status.get("gpus", 0),
+        driver_version=status.get("fabric", {}).get("driverVersion"),
         offered=status.get("offered") or {},
         workloads=tuple(list_at(status, "workloads")),
         warnings=tuple(list_at(status, "warnings")),
