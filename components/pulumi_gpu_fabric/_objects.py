@@ -83,13 +83,14 @@ def create(
     options: DeploymentOptions,
     *,
     after: pulumi.Input[Sequence[pulumi.Resource]] = (),
-    workloads_after: pulumi.Input[Sequence[pulumi.Resource]] = (),
+    workloads_after: Sequence[pulumi.Resource] = (),
+    last_after: Sequence[pulumi.Resource] = (),
     awaited: bool = False,
     secret: bool = False,
 ) -> dict[str, KubeObject]:
     """Children named `<prefix>-<role>`, each depending on `after` and on those of earlier stages.
 
-    DaemonSets and our own kinds also depend on `workloads_after`.
+    DaemonSets and our own kinds also depend on `workloads_after`, and the objects of the last stage on `last_after`.
     With `awaited`, Pulumi waits for the object of our own kinds to stop changing. With `secret`, its status is secret.
     """
     timeout = f"{options.timeout_seconds}s"
@@ -99,9 +100,11 @@ def create(
         annotations = obj["metadata"].get("annotations", {}) | _pulumi_annotations(obj, options, awaited)
         metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
         earlier = [created[other] for other in created if stage(objects[other]) < stage(obj)]
+        workloads = workloads_after if ours or obj["kind"] == "DaemonSet" else ()
+        last = last_after if stage(obj) == max(map(stage, objects.values())) else ()
         opts = pulumi.ResourceOptions(
             parent=parent,
-            depends_on=joined(joined(after, workloads_after if ours or obj["kind"] == "DaemonSet" else ()), earlier),
+            depends_on=joined(after, [*earlier, *workloads, *last]),
             custom_timeouts=pulumi.CustomTimeouts(create=timeout, update=timeout, delete=timeout),
             additional_secret_outputs=["status"] if secret and ours else None,
         )

@@ -189,12 +189,21 @@ class _Inline(_Attachment):
         pool: pulumi.Resource,
         after: pulumi.Input[Sequence[pulumi.Resource]],
         controller: Sequence[pulumi.Resource],
+        installation: Sequence[pulumi.Resource],
     ) -> None:
         Component.__init__(self, self._kind, name, pulumi.ResourceOptions(parent=pool))
         _registry.declare(self, f"its `{self._key}` key", self._kind, arguments.provisional.name)
         objects = arguments.render(lambda given: self._objects_for(given, given, True))
         apis = _needed_apis(self, name, arguments.provisional.dra if self._settings is DraSettings else None)
-        _objects.create(self, name, objects, arguments.provisional, after=after, workloads_after=[*controller, *apis])
+        _objects.create(
+            self,
+            name,
+            objects,
+            arguments.provisional,
+            after=after,
+            workloads_after=[*controller, *apis],
+            last_after=installation,
+        )
         self._finish()
 
 

@@ -19,8 +19,11 @@ from pulumi_gpu_fabric.outputs import PoolDetails, PoolStatus
 class Foundation(NamedTuple):
     """The children of a GpuPassthroughCluster that its pools come after.
 
-    Pulumi deletes level by level, and a resource's level is the longest chain of what it depends on. Since no pool's
-    own chain outgrows that of `installation`, all pools lie on one level, and their nodes are released side by side.
+    Pools and attachments must depend on `installation`, whose deletion waits for them.
+
+    Pulumi deletes level by level, and a resource's level is the longest chain of what it depends on. So that nodes are
+    released side by side, each pool's chain has exactly one link between it and `installation`: an attachment, the last
+    of the pool's other objects, or the component itself where it has neither.
     """
 
     namespace: pulumi.Resource
@@ -61,6 +64,10 @@ class GpuPool(Component):
         """Creates the component and its children. Only a pool that its cluster declares has a `foundation`."""
         provisional = arguments.provisional
         description = arguments.derive(lambda pool: describe(pool.part(PoolSpec)), only=PoolSpec.model_fields)
+        objects = arguments.render(lambda pool: pool_objects(pool, pool, agent_revision))
+        main, secret = {MAIN_ROLE: objects.pop(MAIN_ROLE)}, arguments.has_outputs
+        if foundation and not (objects or provisional.fabric_manager or provisional.dra):
+            opts = pulumi.ResourceOptions.merge(opts, pulumi.ResourceOptions(depends_on=[foundation.installation]))
         super().__init__("GpuPool", name, opts)
         _registry.declare(self, f"GpuPool {name!r}", "GpuPool", provisional.name)
         if foundation is None:
@@ -68,17 +75,15 @@ class GpuPool(Component):
 
         namespace = arguments.derive(lambda pool: pool.namespace, only=["namespace"])
         before = [foundation.namespace] if foundation else _registry.prerequisites(self, namespace=namespace)
-        controller = [foundation.controller] if foundation else []
+        controller, installation = ([foundation.controller], [foundation.installation]) if foundation else ([], [])
         # They come before the pool, or its nodes would first be set up without them, and they go after it.
         attachments: list[pulumi.Resource] = []
         if provisional.fabric_manager:
-            attachments.append(InlinePolicy(f"{name}-fabric", arguments, self, before, controller))
+            attachments.append(InlinePolicy(f"{name}-fabric", arguments, self, before, controller, installation))
         if provisional.dra:
-            attachments.append(InlineDraDriver(f"{name}-dra", arguments, self, before, controller))
+            attachments.append(InlineDraDriver(f"{name}-dra", arguments, self, before, controller, installation))
 
-        objects = arguments.render(lambda pool: pool_objects(pool, pool, agent_revision))
-        main, secret = {MAIN_ROLE: objects.pop(MAIN_ROLE)}, arguments.has_outputs
-        needs = _objects.create(self, name, objects, provisional, after=before, workloads_after=controller)
+        needs = _objects.create(self, name, objects, provisional, after=before, last_after=installation)
         after = _objects.joined(before, [*attachments, *needs.values(), *(foundation or ())])
         created = _objects.create(self, name, main, provisional, after=after, awaited=True, secret=secret)[MAIN_ROLE]
         if foundation is None:

@@ -74,8 +74,17 @@ def test_a_warning_is_said_once_and_an_accepted_one_not_at_all(run):  # noqa: F8
     assert logs(accept_warnings=["part-of-a-board", "no-nodes", "no-publisher"]) == []
 
 
-def test_all_pools_of_a_cluster_lie_on_one_level_of_pulumis_deletion(run):  # noqa: F811
-    engine = run(lambda: cluster(FULL, DESK, DESK | {"name": "jobs", "workload": "container"}).status)
+def test_all_pools_lie_on_one_level_of_pulumis_deletion_and_go_before_the_installation(run):  # noqa: F811
+    shared = {"mode": "shared-nvswitch"}
+    others = {
+        "jobs": {"workload": "container"},
+        "hosted": {"fabric_manager": shared},
+        "split": {"fabric_manager": shared, "container_gpus": 4},
+        "claimed": {"dra": {"driver": "gpu-fabric"}},
+        "whole": {"whole_board": True},
+    }
+    pools = [FULL, DESK, *({"name": name, "node_selector": {"pool": name}} | keys for name, keys in others.items())]
+    engine = run(lambda: cluster(*pools).status)
 
     def level(name):
         request = engine.requests.get(name)
@@ -83,4 +92,8 @@ def test_all_pools_of_a_cluster_lie_on_one_level_of_pulumis_deletion(run):  # no
         return levels.setdefault(name, 1 + max((levels.get(each) or level(each) for each in needs), default=0))
 
     levels = {}
-    assert len({level(f"gpus-pool-{name}-object") for name in ("hgx", "desk", "jobs")}) == 1
+    assert len({level(f"gpus-pool-{name}-object") for name in ("hgx", "desk", *others)}) == 1
+    ours = [name for name in engine.requests if name.endswith("-object")]
+    assert {"gpus-pool-hosted-fabric-object", "gpus-pool-claimed-dra-object"} < set(ours)
+    for name in ours:
+        assert any(urn.endswith("::gpus-installation") for urn in engine.requests[name].dependencies), name
