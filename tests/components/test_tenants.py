@@ -82,6 +82,7 @@ def test_all_pools_lie_on_one_level_of_pulumis_deletion_and_go_before_the_instal
         "split": {"fabric_manager": shared, "container_gpus": 4},
         "claimed": {"dra": {"driver": "gpu-fabric"}},
         "whole": {"whole_board": True},
+        "bare": {"device_plugin": {"enabled": False}},
     }
     pools = [FULL, DESK, *({"name": name, "node_selector": {"pool": name}} | keys for name, keys in others.items())]
     engine = run(lambda: cluster(*pools).status)

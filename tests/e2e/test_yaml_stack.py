@@ -93,12 +93,13 @@ def test_pulumi_gets_the_schema_and_generates_an_sdk_from_it(project):
     served = project.json("package", "get-schema", "../../components")
     written = json.loads((ROOT / "components/pulumi_gpu_fabric/schema.json").read_text())
     assert served["types"].keys() == written["types"].keys()
-    assert len(served["resources"]) == 5
+    assert served["resources"].keys() == written["resources"].keys()
     for token, resource in written["resources"].items():
         for name, given in resource["inputProperties"].items():
             got = served["resources"][token]["inputProperties"][name]
-            if "plain" not in got.get("items", {}):  # an old CLI drops it from a list's items
-                given.get("items", {}).pop("plain", None)
+            for inner in ("items", "additionalProperties"):
+                if "plain" not in got.get(inner, {}):  # an old CLI drops it from a list's items and a map's values
+                    given.get(inner, {}).pop("plain", None)
             assert got == given
     project.pulumi("package", "gen-sdk", "../../components", "--language=python", "--out=sdk")
     source = next(project.folder.glob("sdk/python/*/gpu_passthrough_cluster.py")).read_text()
@@ -164,7 +165,7 @@ def test_children_have_the_names_in_the_reference(project):
     assert len(children) > 40
     for child in children:
         *_, parent_type, parent_name = child["parent"].split("::")
-        section = re.search(rf"### Children of {parent_type.rpartition(':')[2]}\n(.*?)\n#", reference, re.DOTALL)[1]
+        section = re.search(rf"### Children of {parent_type.rpartition(':')[2]}\n([^#]*)", reference)[1]
         suffix = child["urn"].rpartition("::")[2].removeprefix(f"{parent_name}-").replace("hgx", "<pool's name>")
         assert f"| `{suffix}` | {child['type'].rpartition(':')[2]}" in section
 
