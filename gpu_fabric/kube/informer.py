@@ -230,7 +230,13 @@ class Informer(Generic[_T]):
         if known is not None and known.version >= _version_of(obj):
             return False
         new = self._cache[self._key(obj)] = self._cached(obj)
-        return known is None or _without_version(known.value) != _without_version(new.value)
+        return known is None or self._content(known) != self._content(new)
+
+    def _content(self, cached: _Cached) -> object:
+        """What to compare. A view leaves its version out of comparisons itself."""
+        value = cached.value
+        is_object = isinstance(value, dict) and value.get("kind") == self.kind.name
+        return value | {"metadata": value["metadata"] | {"resourceVersion": ""}} if is_object else value
 
     def _cached(self, obj: Object) -> _Cached:
         metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
@@ -252,8 +258,3 @@ class Informer(Generic[_T]):
 
 def _version_of(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
-
-
-def _without_version(value: object) -> object:
-    """What to compare. A view leaves its version out of comparisons itself."""
-    return value | {"metadata": value["metadata"] | {"resourceVersion": ""}} if isinstance(value, dict) else value

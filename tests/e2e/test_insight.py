@@ -224,7 +224,7 @@ def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
     for title, query in prometheus.panel_queries().items():
         sooner = query.replace(":1m]", ":1s]")  # or a subquery would have no sample before the next full minute
         wait_for(lambda sooner=sooner: scraper.query(sooner), f"data in the panel {title}", 60)
-    granted = prometheus.panel_queries(pool="hgx")["GPUs granted by our plugin"]
+    granted = prometheus.panel_queries(pool="hgx")["GPUs granted"]
     wait_for(lambda: scraper.query(granted) == [({}, 6)], "six granted GPUs")
     assert scraper.query(prometheus.panel_queries(pool="old")["Active partitions by size"]) == []
 
@@ -239,7 +239,7 @@ def test_every_panel_and_rule_reads_what_the_pods_serve(lab, scraper):
     failed = {"pool": "old", "node": "old-1", "reason": "NoIommu"}
     holding = {rule["alert"]: found for rule in group["rules"] if (found := scraper.query(rule["expr"]))}
     assert sorted(labels["node"] for labels, _ in holding.pop("GpuFabricGpuCordonedLong")) == ["dra-1", "hgx-1"]
-    assert sorted(labels["pool"] for labels, _ in holding.pop("GpuFabricNoRoomForFullSizeVm")) == ["dra", "hgx"]
+    assert sorted(labels["pool"] for labels, _ in holding.pop("GpuFabricNoRoomForFullSizeVm")) == ["dra", "hgx", "old"]
     assert holding == {"GpuFabricNodeFailed": [(failed, 1)]}
     agents = scraper.query("gpu_fabric_node_phase")
     assert sorted(labels["node"] for labels, _ in agents) == ["dra-1", "hgx-1", "old-1"]

@@ -1,5 +1,6 @@
 import queue
 import threading
+from collections import Counter
 
 import pytest
 
@@ -138,3 +139,16 @@ def test_a_view_that_differs_only_in_its_version_wakes_nobody(api, changes):
     informer.stop()
     api.stream.put(None)
     assert (informer.get("a").resource_version, changes.acquire(blocking=False)) == ("2", False)
+
+
+def test_a_view_may_be_any_mapping(api, changes):
+    api.listed = [node("a", 1, status={"gpus": 1})]
+    informer = Informer(api, kinds.NODE, changes.release, trim=lambda obj: Counter(obj["status"]), clock=api.clock)
+    informer.start()
+    assert changes.acquire(timeout=30)
+    api.stream.put(("MODIFIED", node("a", 2, status={"gpus": 2})))
+    api.stream.put(None)
+    wait_for(lambda: api.watched_from == ["1", "2"], "a new watch", 10)
+    informer.stop()
+    api.stream.put(None)
+    assert informer.get("a") == {"gpus": 2}
