@@ -16,7 +16,7 @@ demo: $(INSTALLED) ## The whole life of a stack, against a real control plane an
 	$(BIN)/gpu-fabric demo
 
 test: $(INSTALLED) ## Every test
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --durations=15 $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder --durations=15 $(ARGS)
 
 quick: $(INSTALLED) ## The tests that need no control plane, emulator or kubelet
 	$(BIN)/pytest --numprocesses $(WORKERS) -q -m "not slow" $(ARGS)

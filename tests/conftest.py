@@ -21,6 +21,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(item.get_closest_marker(name) for name in ("lab", "vm", "kubelet")):
             item.add_marker(pytest.mark.slow)
+    # Long files first, so that no worker idles at the end while the other begins one.
+    emulated, slow = ({item.path for item in items if item.get_closest_marker(name)} for name in ("vm", "slow"))
+    items.sort(key=lambda item: (item.path not in emulated, item.path not in slow))
 
 
 def pytest_collection_finish():

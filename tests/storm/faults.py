@@ -398,7 +398,7 @@ def etcd_is_restored(world):
     world.server.restore(backup)
     world.note("etcd goes back")
     world.scheduler.sleep(world.scheduler.random.uniform(1, 20))
-    world.server.up = True
+    world.server.up, world.restored_at = True, world.scheduler.now
     world.stack.again()
     for machine in world.machines:
         if machine.powered:

@@ -6,7 +6,7 @@ import re
 from gpu_fabric.kube import kinds
 from gpu_fabric.spec import names
 from tests.storm.cluster.admission import User, may
-from tests.storm.truth import Truth
+from tests.storm.truth import BY_CLAIM, Truth
 
 # The time that each may take, in seconds.
 _READY = 60
@@ -14,6 +14,7 @@ _BAD_GPU = 90
 _CORDON = 60
 _LOST_NVLINK = 60
 _RIVAL = 30
+_RESTORED_SLICE = 10
 _ROLLOUT = 120
 _DRIVERLESS = 30
 _LONGEST_HOLD_DOWN = 1500  # after which a GPU that was bad must be back
@@ -55,7 +56,10 @@ class Witness:
         machine.unbound = [address for address in machine.unbound if truth.drivers[address] is None]
         if self._world.errors:
             raise BrokenPromiseError("no internal error", self._world.errors[0])
-        if len(publishers := truth.publishers()) > 1:
+        # A restore of etcd brings back an old slice, which can list GPUs that have since gone to containers.
+        old_slice = self._scheduler.now - self._world.restored_at < _RESTORED_SLICE
+        publishers = [each for each in truth.publishers() if not (old_slice and each == BY_CLAIM)]
+        if len(publishers) > 1:
             raise BrokenPromiseError("one publisher", f"{machine.name} has {' and '.join(publishers)}")
         if truth.unplug_requests:
             raise BrokenPromiseError("no VM disturbed", f"a VM was asked to give up {truth.unplug_requests}")

@@ -40,6 +40,7 @@ class World(logging.Handler):
         self.setup, self.is_split = setup, setup.startswith("split")
         self.scheduler, self.folder, self.programs = scheduler, folder, folder / "bin"
         self.steps, self.errors = collections.deque(), []
+        self.restored_at = float("-inf")  # when the API server last came back from a restore of etcd
         self.on_change = lambda machine: None
         self.model, self.driver_source = _BOARDS[seed % len(_BOARDS)]
         shell.install_programs(self.programs)
