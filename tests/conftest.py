@@ -21,9 +21,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(item.get_closest_marker(name) for name in ("lab", "vm", "kubelet")):
             item.add_marker(pytest.mark.slow)
-    # Long files first, so that no worker idles at the end while the other begins one.
-    emulated, slow = ({item.path for item in items if item.get_closest_marker(name)} for name in ("vm", "slow"))
-    items.sort(key=lambda item: (item.path not in emulated, item.path not in slow))
+    # Long files first, so that no worker idles at the end while the other begins one. An emulated host starves beside
+    # a lab's many processes, so the files that need only one core come next.
+    emulated, labs, kubelets, slow = (
+        {item.path for item in items if item.get_closest_marker(name)} for name in ("vm", "lab", "kubelet", "slow")
+    )
+    crowded = labs | kubelets
+    items.sort(key=lambda item: (item.path not in emulated, item.path not in slow, item.path in crowded))
 
 
 def pytest_collection_finish():
