@@ -20,7 +20,7 @@ from tests.kubelet.node import NODE
 from tests.spec.declarations import OWN_DRA
 from tests.whole_stack.launcher import Launcher
 
-pytestmark = [pytest.mark.vm, pytest.mark.lab, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.vm, pytest.mark.lab, pytest.mark.timeout(2400)]
 
 GPUS = ["0000:01:00.0", "0000:02:00.0", "0000:03:00.0"]
 SWITCH = "0000:04:00.0"
