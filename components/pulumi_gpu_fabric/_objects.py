@@ -94,6 +94,7 @@ def create(
     With `awaited`, Pulumi waits for the object of our own kinds to stop changing. With `secret`, its status is secret.
     """
     timeout = f"{options.timeout_seconds}s"
+    last_stage = max(map(stage, objects.values()), default=0)
     created: dict[str, KubeObject] = {}
     for role, obj in sorted(objects.items(), key=lambda item: stage(item[1])):
         ours = obj["apiVersion"] == names.API_VERSION
@@ -101,7 +102,7 @@ def create(
         metadata = obj["metadata"] | ({"annotations": annotations} if annotations else {})
         earlier = [created[other] for other in created if stage(objects[other]) < stage(obj)]
         workloads = workloads_after if ours or obj["kind"] == "DaemonSet" else ()
-        last = last_after if stage(obj) == max(map(stage, objects.values())) else ()
+        last = last_after if stage(obj) == last_stage else ()
         opts = pulumi.ResourceOptions(
             parent=parent,
             depends_on=joined(after, [*earlier, *workloads, *last]),
