@@ -10,6 +10,9 @@ from lightkube.config.models import User
 from gpu_fabric.kube.config import Context
 from gpu_fabric.kube.exec_plugin import ExecPluginAuth
 
+# Each new connection costs the API server a TLS handshake. Load balancers commonly end an idle one after 60 s.
+_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=50)
+
 
 def connect(context: Context, timeout: httpx2.Timeout) -> httpx2.Client:
     cluster, user = context.parsed.cluster, context.parsed.user or User()
@@ -28,6 +31,7 @@ def connect(context: Context, timeout: httpx2.Timeout) -> httpx2.Client:
         proxy=context.cluster.get("proxy-url"),
         trust_env=trust_env,
         timeout=timeout,
+        limits=_LIMITS,
         event_hooks={"request": [name_server] if "tls-server-name" in context.cluster else []},
     )
 
