@@ -129,7 +129,7 @@ class Kernel:
     def is_loaded(self, module: str) -> bool:
         return (self.root / "sys/module" / module).exists()
 
-    def load(self, module: str) -> None:
+    def load(self, module: str, *, at_boot: bool = False) -> None:
         if self.is_loaded(module):
             return
         (self.root / "sys/module" / module).mkdir()
@@ -146,6 +146,8 @@ class Kernel:
             put(self.root / DRIVERS / driver / "bind")
             put(self.root / DRIVERS / driver / "unbind")
             for device in self.machine.devices:
+                if at_boot and not self._matches_by_id(device, driver):  # nothing has an override yet
+                    continue
                 if device.address not in self.state.unbinding and self.on_bus(device.address):
                     self._probe(device, [driver])
 
@@ -291,8 +293,10 @@ class Kernel:
             override = file.read().decode().strip()
         if override != "(null)":
             return override == driver
-        by_id = _MATCHERS[driver](device) or (driver == "vfio-pci" and device.id in self.state.vfio_ids)
-        return by_id and not os.path.exists(f"{folder}/.override-is-null")
+        return self._matches_by_id(device, driver) and not os.path.exists(f"{folder}/.override-is-null")
+
+    def _matches_by_id(self, device: Device, driver: str) -> bool:
+        return _MATCHERS[driver](device) or (driver == "vfio-pci" and device.id in self.state.vfio_ids)
 
     def _probe(self, device: Device, drivers: list[str]) -> None:
         for driver in drivers:

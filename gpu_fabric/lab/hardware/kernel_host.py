@@ -69,7 +69,7 @@ class KernelHost(Host):
             kernel.show_platform()
             modules = [module for module in MODULES if module not in _LOADED_ON_DEMAND]
             for module in ["vfio_pci"] * bool(old.vfio_ids) + modules + ["nvidia"] * old.nvidia_driver:
-                kernel.load(module)
+                kernel.load(module, at_boot=True)
 
     def drivers(self) -> dict[str, str | None]:
         """The driver of every PCI function, NVIDIA's or not."""
