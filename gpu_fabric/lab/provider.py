@@ -20,6 +20,13 @@ _BUILT_VERSION = "4.25.0"
 _OLDEST_GO = (1, 24, 7)
 _DOWNLOAD_SECONDS = 300
 _PROGRESS_SECONDS = 15
+# Most of the provider's code never runs in a lab, so only the standard library, gRPC and protobuf are optimized.
+# The linker would drop DWARF anyway.
+_BUILD_FLAGS = (
+    "-gcflags=all=-dwarf=false -N -l",
+    *(f"-gcflags={packages}=-dwarf=false" for packages in ("std", "google.golang.org/...")),
+    "-ldflags=-s -w",
+)
 
 
 class Provider(NamedTuple):
@@ -107,7 +114,7 @@ def _build() -> None:
     work = programs.cache_dir() / "provider-build"
     shutil.copytree(Path(__file__).with_name("provider_source"), work / "source", dirs_exist_ok=True)
     caches = {"GOCACHE": str(work / "objects"), "GOMODCACHE": str(work / "modules")}
-    flags = "-modcacherw -trimpath -buildvcs=false -gcflags=all=-dwarf=false"  # the linker would drop it anyway
+    flags = "-modcacherw -trimpath -buildvcs=false"
     environment = caches | os.environ | {"CGO_ENABLED": "0", "GOFLAGS": flags}
     go = _go()
     targets = {PLUGIN: ".", YAML_HOST: f"github.com/pulumi/pulumi-yaml/cmd/{YAML_HOST}"}
@@ -134,9 +141,7 @@ def _build() -> None:
         run("modules downloaded", "mod", "tidy")
         for name, package in targets.items():
             total = len(run("packages listed", "list", "-deps", package))
-            run(
-                f"{name}, packages compiled", "build", "-v", "-ldflags=-s -w", "-o", str(work / name), package, of=total
-            )
+            run(f"{name}, packages compiled", "build", "-v", *_BUILD_FLAGS, "-o", str(work / name), package, of=total)
     _built_dir().mkdir(exist_ok=True)
     for name in reversed(targets):
         (work / name).replace(_built_dir() / name)
