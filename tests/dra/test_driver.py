@@ -12,6 +12,7 @@ from gpu_fabric.spec import own_dra
 from tests.agent.rig import BASE, eventually, pool
 from tests.dra.rig import PASSTHROUGH, SHARED, DraRig
 from tests.publish.cdi_rules import check
+from tests.spec.declarations import OWN_DRA
 
 slow = pytest.mark.slow
 FOUR, OTHER_FOUR, PAIR = 1, 2, 3
@@ -80,6 +81,15 @@ def test_what_is_no_partition_is_refused_with_the_fix(board):
     )
     assert "adminAccess is refused" in refusal(board, board.allocate("admin", {"a": table[FOUR][0]}, adminAccess=True))
     assert (board.nvidia.active(), board.agent.publishing.grants()) == ([], [])
+
+
+@slow
+def test_a_claim_from_an_old_slice_gets_no_gpu_that_has_gone_to_containers(board):
+    board.serve(pool(keys=OWN_DRA | {"containerGpus": 4}))
+    assert board.seen.share.gpus == set(board.nvidia.partitions()[OTHER_FOUR])
+    writes = board.host.writes()
+    assert "is not in service now" in refusal(board, board.on_partition("late", OTHER_FOUR))
+    assert (board.agent.publishing.grants(), board.host.writes()) == ([], writes)
 
 
 @slow
