@@ -21,6 +21,7 @@ from pathlib import Path
 PCI = Path("/sys/bus/pci")
 GPUS = [f"0000:0{bus}:00.0" for bus in range(1, 9)]
 STATE_DIR = Path("/var/lib/gpu-fabric")
+AS_A_REAL_HOST = "sysctl.kernel.randomize_va_space=2 init_on_alloc=1"  # the tests turn both off, for speed
 
 DRIVERCTL = "driverctl set-override, card by card"
 COMMAND = "gpu-fabric bind --all, the whole command"
@@ -138,7 +139,7 @@ def main() -> None:
     driverctl = str(next(package.glob("**/sbin/driverctl")))
     with tempfile.TemporaryDirectory() as folder:
         program = _install(Path(folder))
-        with vmlab.boot("gpu*8", kernel=options.kernel, shares=[package, folder]) as guest:
+        with vmlab.boot("gpu*8", kernel=options.kernel, append=AS_A_REAL_HOST, shares=[package, folder]) as guest:
             rounds = [guest.call("benchmarks.bind", "one_round", driverctl, program) for _ in range(options.rounds + 1)]
     del rounds[0]  # it fills the guest's page cache
     print(f"Linux {guest.release}; {options.rounds} rounds; load {load:.1f} before, {os.getloadavg()[0]:.1f} after")

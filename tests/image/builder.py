@@ -24,6 +24,7 @@ _BOOTSTRAP = (
     "--variant=extract",
     "--skip=check/qemu",
     "--include=base-files,coreutils,dash,findutils,grep,libstdc++6,python3,sed",
+    '--extract-hook=rm -r "$1/usr/share/doc" "$1/usr/share/locale"',  # the emulated host is slow to load an image
     "bookworm",
 )
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -21,6 +21,8 @@ _KUBELET_SETTINGS = {
     "localStorageCapacityIsolation": False,  # all its storage is memory
 }
 _COMMAND_SECONDS = 600
+# Go's runtime sets timers all the time, and each one is costly to emulate.
+_KERNEL_ARGUMENTS = "highres=off preempt=none transparent_hugepage=never audit=0 nowatchdog"
 
 
 class EmulatedNode(Node):
@@ -45,7 +47,8 @@ def emulated_node(topology, shares=()):
         folder = plane.folder.parent / "node"
         folder.mkdir()
         shares = [plane.folder, folder, kubelet.parents[1], containerd.folder(), *shares]
-        with vmlab.boot(topology, kernel="6.12", memory=3072, ports=[plane.port], shares=shares) as guest:
+        options = {"kernel": "6.12", "append": _KERNEL_ARGUMENTS, "memory": 3072}
+        with vmlab.boot(topology, ports=[plane.port], shares=shares, **options) as guest:
             guest.run("bash tests/vmlab/containers.sh", check=True)
             guest.run(f"hostname {NODE} && ip address add {SERVICE_ADDRESS}/32 dev lo", check=True)
             guest.forward(plane.port, SERVICE_ADDRESS, 443)

@@ -84,6 +84,7 @@ class Node(abc.ABC):
 
     def start_kubelet(self):
         flags = [f"--config={self.folder}/kubelet.json", f"--kubeconfig={self.plane.kubeconfig}"]
+        flags.append("--housekeeping-interval=10m")  # of containers' statistics, which no test reads
         self._spawn("kubelet", programs.program("kubelet"), *flags, f"--node-ip={self.address}")
 
     def stop_kubelet(self):
@@ -161,7 +162,7 @@ class Node(abc.ABC):
 
     def _spawn(self, name, *command):
         line = shlex.join(map(str, command))
-        self._run_in_background(f"{line} >>/var/log/{name}.log 2>&1 & echo $! >/run/{name}.pid")
+        self._run_in_background(f"GOGC=400 {line} >>/var/log/{name}.log 2>&1 & echo $! >/run/{name}.pid")
 
     def _write_configuration(self, network, kubelet_settings):
         networks = self.folder / "cni"

@@ -140,6 +140,8 @@ def boot(
     precompile("gpu_fabric.cli.inspection")
     # no_timer_check: on a busy machine the timer is late, and the kernel takes that for a broken one.
     arguments = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
+    # At a new address QEMU translates a program's code again, which makes each start three times as slow.
+    arguments += " sysctl.kernel.randomize_va_space=0 init_on_alloc=0"
     arguments += "" if "intel_iommu=" in append else " intel_iommu=on"
     # thread=single: with a host thread for each CPU, a guest can panic as it patches its own code.
     qemu = shlex.split(

@@ -1,12 +1,14 @@
 """A tenant's pod that runs a real QEMU on the GPUs it is granted, with no more rights than KubeVirt's launcher has."""
 
 import re
+import time
 
 from gpu_fabric.lab.processes import wait_for
 from tests.kubelet.workload import IMAGE
 
 _USER = 107
 _START_SECONDS = 300
+_POLL_SECONDS = 3  # reading the log takes time from the one emulated CPU
 _MONITOR = "/tmp/monitor"
 # The firmware's debug port goes to the pod's log. QEMU waits until the device nodes are its own.
 _SCRIPT = f"""
@@ -91,6 +93,7 @@ class Launcher:
 
     def _await_log(self, text):
         def printed():
+            time.sleep(_POLL_SECONDS)
             status = self._node.pod(self.name)["status"]
             assert status["phase"] in ("Pending", "Running"), status
             lines = self._node.log(self.name) if status["phase"] == "Running" else []
