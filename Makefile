@@ -1,8 +1,10 @@
-PYTHON ?= python3
+# A distribution's Python is built with optimizations that pyenv's lacks, and runs the tests a tenth faster.
+PYTHON ?= $(firstword $(wildcard /usr/bin/python3.11) python3)
 UV := .tools/bin/uv
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-WORKERS ?= 2
+# One more than two cores hold, since tests wait for threads and servers.
+WORKERS ?= 3
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("GOGC", "400")  # Kubernetes and Pulumi then take more memory, and less time
+gc.set_threshold(50_000)  # the default costs a twentieth of the tests' time
 pytest.register_assert_rewrite("tests.agent.rig", "tests.dra.contract")
 
 settings.register_profile(

@@ -1,8 +1,10 @@
 """The components against Pulumi's mocks."""
 
 import asyncio
+import contextlib
 import contextvars
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pulumi
@@ -65,7 +67,7 @@ def run(monkeypatch):
         monkeypatch.setattr(pulumi.log, "warn", lambda message, *_: engine.logs.append(message))
 
         def inside():
-            asyncio.set_event_loop(asyncio.new_event_loop())
+            asyncio.set_event_loop(loop)
             settings.ROOT.set(None)
             mocks.set_mocks(engine, preview=preview, monitor=Monitor(engine))
             settings.SETTINGS.rpc_manager.clear()
@@ -76,7 +78,18 @@ def run(monkeypatch):
             finally:
                 _sync_await(wait_for_rpcs())
 
-        contextvars.copy_context().run(inside)
+        def finish_outputs():
+            """Those that a failed program has left."""
+            if pending := asyncio.all_tasks(loop):
+                loop.run_until_complete(asyncio.wait(pending, timeout=1))
+
+        # In a thread, since Pulumi records every resource's stack, and pytest's is deep.
+        with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+            loop.set_default_executor(ThreadPoolExecutor(1))
+            context = contextvars.copy_context()
+            ran = thread.submit(context.run, inside)
+            thread.submit(context.run, finish_outputs).result()
+        ran.result()
         return engine
 
     return run_program
@@ -190,14 +203,20 @@ def test_only_the_metadata_that_a_secret_went_into_is_secret(run):
 
 
 def test_one_feature_gate_may_be_an_output(run):
-    dra = {"enabled": True, "feature_gates": {"TimeSlicingSettings": pulumi.Output.from_input(True)}}
-    engine = run(lambda: cluster(FULL | {"dra": dra}).status)
+    def program():
+        dra = {"enabled": True, "feature_gates": {"TimeSlicingSettings": pulumi.Output.from_input(True)}}
+        return cluster(FULL | {"dra": dra}).status
+
+    engine = run(program)
     assert "TimeSlicingSettings=true" in json.dumps(engine.inputs["gpus-pool-hgx-dra-daemonset"])
 
 
 def test_warnings_wait_for_the_dra_image_whose_tag_they_read(run):
-    dra = {"enabled": True, "version": "v0.5.0", "image": pulumi.Output.from_input("a.io/dra:v0.4.1")}
-    (warning,) = run(lambda: cluster(FULL | {"dra": dra}).status).logs
+    def program():
+        dra = {"enabled": True, "version": "v0.5.0", "image": pulumi.Output.from_input("a.io/dra:v0.4.1")}
+        return cluster(FULL | {"dra": dra}).status
+
+    (warning,) = run(program).logs
     assert "is tagged v0.4.1" in warning
 
 

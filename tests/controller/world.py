@@ -122,9 +122,9 @@ class World:
 
     def step(self):
         """One pass of the controller, then one of everyone else. Returns whether anything changed."""
-        before = _copy(self.objects)
+        before = pickle.dumps(self.objects)
         snapshot = snapshot_of(
-            _copy(before),
+            pickle.loads(before),
             self.now,
             brief=True,
             missing_kinds=self.missing_kinds,
@@ -140,7 +140,7 @@ class World:
                 self._run_agent(name)
                 self._run_daemon_sets(name)
                 self._run_publishers(name)
-        return self.objects != before
+        return self.objects != pickle.loads(before)
 
     def settle(self, invariant=lambda: None):
         for _ in range(400):

@@ -1,6 +1,7 @@
 """Pulumi projects for end-to-end tests."""
 
 import contextlib
+import functools
 import json
 import os
 import textwrap
@@ -22,6 +23,21 @@ IMAGE = "registry.example.com/gpu-fabric:0.1.0"
 CLUSTER_PROGRAM = "from pulumi_gpu_fabric import stack\n\nstack.run()\n"
 
 
+class Update:
+    """What `up` or `destroy` came to. `outputs` and `summary` are fetched on use, so use them before another update."""
+
+    def __init__(self, raw, stdout):
+        self._raw, self.stdout = raw, stdout
+
+    @functools.cached_property
+    def outputs(self):
+        return self._raw.outputs()
+
+    @functools.cached_property
+    def summary(self):
+        return self._raw.info()
+
+
 class Stack:
     """`raw` is the Automation API's own stack."""
 
@@ -32,6 +48,8 @@ class Stack:
         (self.folder / "Pulumi.yaml").write_text(f"name: {project}\nruntime: python\n")
         self.write_program(program)
         self.env = pulumi_cli.environment(lab.plane) | lab.plane.processes.marker | (env or {})
+        # Saving the state after each step is most of the CLI's work, and matters only if it is killed.
+        self.env["PULUMI_SKIP_CHECKPOINTS"] = "true"
         with mock.patch.dict(os.environ, self.env):  # it looks the CLI up on this process's PATH
             command = automation.PulumiCommand(root=str(lab.folder))
         workspace = automation.LocalWorkspaceOptions(env_vars=self.env, pulumi_command=command, **options)
@@ -52,8 +70,8 @@ class Stack:
         self.configure(**({"image": IMAGE, "timeoutSeconds": 240, "pools": pools} | arguments))
         return self
 
-    def up(self, **options):
-        return self.raw.up(color="never", **options)
+    def up(self, *, refresh=False, on_output=None):
+        return self._change("up", *["--refresh"] * refresh, on_output=on_output)
 
     def failing_up(self):
         """The closing diagnostics of an update that must fail."""
@@ -64,8 +82,14 @@ class Stack:
     def preview(self, **options):
         return self.raw.preview(color="never", **options)
 
-    def destroy(self, **options):
-        return self.raw.destroy(color="never", **options)
+    def destroy(self, *, on_output=None):
+        return self._change("destroy", on_output=on_output)
+
+    def _change(self, *command, on_output):
+        """As the Automation API would, but without the commands that it runs afterwards."""
+        arguments = [*command, "--yes", "--skip-preview", "--color=never", f"--stack={self.raw.name}"]
+        done = self.raw.workspace.pulumi_command.run(arguments, str(self.folder), self.env, on_output)
+        return Update(self.raw, done.stdout)
 
 
 class Stacks:

@@ -76,7 +76,7 @@ def test_a_second_up_and_a_refresh_change_nothing(lab, owner):
     wait_for(lambda: "gpu-fabric.io/hgx" in our_marks(lab, "hgx-1"), "the kubelet's report")
     writes, before = lab.nodes["hgx-1"].host.writes(), versions(lab)
     began = time.monotonic()
-    owner.up(expect_no_changes=True)
+    owner.raw.up(expect_no_changes=True)
     owner.raw.refresh(expect_no_changes=True)
     time.sleep(max(0, began + 16 - time.monotonic()))  # long enough for the agent to have looked again
 
