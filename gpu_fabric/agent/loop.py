@@ -21,6 +21,7 @@ from gpu_fabric.host import Host
 from gpu_fabric.kube import events, kinds, timestamps
 from gpu_fabric.kube.api import Api, ApiError, Object
 from gpu_fabric.kube.informer import Informer
+from gpu_fabric.kube.retries import AGENT_WATCH_RETRY_SECONDS, Gate, HeldBackError
 from gpu_fabric.spec import SpecError, names
 
 _log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Agent:
         self._lost_nvlink: Collection[str] = ()
         self._unsent: deque[Object] = deque(maxlen=_MOST_UNSENT)
         self._working_until = -math.inf
+        # One for each kind of write, so that a broken webhook on one kind does not silence the reports.
+        self._reports, self._node_patches, self._events = Gate(host.clock), Gate(host.clock), Gate(host.clock)
         self._node = Node(
             host,
             state_dir,
@@ -62,13 +65,14 @@ class Agent:
             patch_status=self._patch_node_status,
             read_status=self._node_status,
             kubelet_version=self._kubelet_version,
-            cluster=DraAccess(api, identity.node, self._node_uid, host.clock),
+            cluster=DraAccess(api, identity.node, self._node_uid, host.clock, self._reports),
             wake=self._wake.set,
         )
         own = f"metadata.name={identity.node}"
         self._informer = Informer(api, kinds.GPU_NODE, self._wake.set, clock=host.clock, fieldSelector=own)
         self._own_node = Informer(api, kinds.NODE, lambda: None, trim=_own_node, clock=host.clock, fieldSelector=own)
         self._own_node.watch_seconds = _NODE_WATCH_SECONDS
+        self._informer.longest_retry_seconds = self._own_node.longest_retry_seconds = AGENT_WATCH_RETRY_SECONDS
         self.metrics = AgentMetrics(identity.node, lambda: self._status, lambda: self._lost_nvlink)
 
     @property
@@ -109,7 +113,7 @@ class Agent:
         """Make one pass, and report it. Returns the seconds until the next one is due."""
         if gpu_node is None:
             return self._next_in(self._carry_on())
-        self._last_gpu_node = gpu_node
+        self._last_gpu_node, seen = gpu_node, None
         try:
             if self._status is None:
                 self._node.recall(GpuNodeView.of(gpu_node).report)
@@ -121,9 +125,10 @@ class Agent:
             seen = self._observe(gpu_node)
             self._report(gpu_node, seen)
         except ApiError as error:
-            if error.code not in (404, 409):
+            if error.code not in (404, 409) and not isinstance(error, HeldBackError):
                 _log.warning("could not report: %s", error)
-            return _RETRY_SECONDS
+            # The host is looked after at its own pace, however long the report must wait.
+            return min(self._reports.seconds_closed or _RETRY_SECONDS, _pause_after(seen) if seen else math.inf)
         self._send_events()
         return self._next_in(_pause_after(seen))
 
@@ -166,7 +171,8 @@ class Agent:
         status = self._status.to_data()
         if status == before:
             return gpu_node
-        written = self._api.replace(gpu_node | {"status": status}, "status")
+        with self._reports.request():
+            written = self._api.replace(gpu_node | {"status": status}, "status")
         self._informer.remember(written)
         if any(status[key] != before.get(key) for key in ("phase", "reason", "message")):
             _log.info("%s: %s %s", status["phase"], status["reason"], status["message"])
@@ -180,15 +186,20 @@ class Agent:
         """An event that cannot be sent now waits for the next pass."""
         try:
             while self._unsent:
-                self._api.create(self._unsent[0])
+                with self._events.request():
+                    self._api.create(self._unsent[0])
                 self._unsent.popleft()
+        except HeldBackError:
+            pass
         except ApiError as error:
             _log.warning("could not send an event: %s", error)
             if error.code in (400, 422):  # it would never be taken
                 self._unsent.popleft()
 
     def _patch_node_status(self, patch: Object) -> None:
-        self._own_node.remember(self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status"))
+        with self._node_patches.request():
+            written = self._api.patch(kinds.NODE, self._identity.node, {"status": patch}, "", "status")
+        self._own_node.remember(written)
 
     def _node_status(self) -> Object | None:
         node = self._own_node.get(self._identity.node) if self._own_node.current else None

@@ -1,6 +1,7 @@
 """A local copy of some objects, kept current by a watch."""
 
 import logging
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -9,11 +10,13 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 from gpu_fabric.clock import Clock
 from gpu_fabric.kube.api import WATCH_GRACE_SECONDS, Api, ApiError, Object
 from gpu_fabric.kube.kinds import Kind
+from gpu_fabric.kube.retries import Retries
 
 _log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.2
-_LAST_RETRY_SECONDS = 5.0
+_LONGEST_RETRY_SECONDS = 5.0
+_STEADY_SECONDS = 5.0  # a list whose watch fails sooner is no recovery
 _ABSENT_SECONDS = 10.0
 _MISSING_SECONDS = 1.0  # an update that restores a CRD reads the pools soon after
 _DELETE_SECONDS = 2.0
@@ -82,6 +85,7 @@ class Informer(Generic[_T]):
     ) -> None:
         self.kind = kind
         self.watch_seconds = _WATCH_SECONDS  # the least and the most that one watch lasts
+        self.longest_retry_seconds = _LONGEST_RETRY_SECONDS
         self._api = api
         self._on_change = on_change
         self._namespace = namespace
@@ -169,14 +173,16 @@ class Informer(Generic[_T]):
             self._replace(listed, version, absent=False)
 
     def _run(self) -> None:
-        delay = _FIRST_RETRY_SECONDS
+        retries = Retries(self._clock, _FIRST_RETRY_SECONDS, self.longest_retry_seconds)
         while not self._stopped.is_set():
+            listed_at = math.inf
             try:
                 self._list()
                 if self._absent:
+                    retries.recovered()
                     self._clock.wait(self._stopped, _ABSENT_SECONDS if self._optional else _MISSING_SECONDS)
                     continue
-                delay = _FIRST_RETRY_SECONDS
+                listed_at = self._clock.monotonic()
                 while not self._stopped.is_set():
                     self._watch()
             except Exception as error:  # if this thread died, its stale copy would pass for current
@@ -184,8 +190,9 @@ class Informer(Generic[_T]):
                 self._current = self._absent = False
                 if code != 410 and not self._stopped.is_set():  # 410 is routine: the watch cannot be resumed
                     _log.warning("watching %s: %s", self.kind.plural, error, exc_info=code is None)
-                self._clock.wait(self._stopped, delay * random.uniform(0.5, 1))
-                delay = min(delay * 2, _LAST_RETRY_SECONDS)
+                if self._clock.monotonic() - listed_at > _STEADY_SECONDS:
+                    retries.recovered()
+                self._clock.wait(self._stopped, retries.failed())
 
     def _replace(self, listed: dict[str, _Cached], version: int, *, absent: bool) -> None:
         """The list wins over whatever was cached before it, since a restore of etcd takes versions back."""

@@ -1,6 +1,7 @@
 """The whole agent, pass by pass, on a rig's node. Its GpuNode and its events are kept in memory."""
 
 import copy
+from collections import Counter
 
 from gpu_fabric.agent.loop import Agent, Identity
 from gpu_fabric.api.gpu_node import GpuNodeStatus
@@ -11,12 +12,16 @@ GPU, OTHER, THIRD = "0000:1b:00.0", "0000:43:00.0", "0000:52:00.0"
 
 
 class ReportingNode:
-    """It stands for the API server too. `writes` counts every request, and `refused` has the verbs that fail."""
+    """It stands for the API server too. `writes` counts every request, and `refused` has the verbs that fail.
+
+    They fail with the status `refusal`, and `failures` counts them by verb.
+    """
 
     def __init__(self, rig, pool):
         rig.agent.close()
         self.rig, self.host, self.clock = rig, rig.host, rig.clock
         self.events, self.writes, self.refused = [], 0, set()
+        self.refusal, self.failures = 403, Counter()
         metadata = {"name": "node", "uid": "1", "generation": 1, "resourceVersion": "1"}
         spec = {"pool": pool.to_data(), "intent": "Serve"}
         self.gpu_node = {"apiVersion": "gpu-fabric.io/v1alpha1", "kind": "GpuNode", "metadata": metadata, "spec": spec}
@@ -116,7 +121,8 @@ class ReportingNode:
 
     def _count(self, verb):
         if verb in self.refused:
-            raise ApiError(403, "forbidden")
+            self.failures[verb] += 1
+            raise ApiError(self.refusal, "refused")
         self.writes += 1
 
     def _start(self):

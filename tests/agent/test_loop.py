@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from gpu_fabric import pci
 from gpu_fabric.host import HostError
-from tests.agent.reporting import GPU
+from tests.agent.reporting import GPU, OTHER
 from tests.agent.rig import BASE, eventually, pod, pool
 from tests.pci.rigs import Killed, intercept
 
@@ -39,6 +39,32 @@ def test_it_is_working_only_while_its_passes_are_reported(reporting):
     node.refused = set()
     node.one_pass()
     assert (node.agent.working, node.phase) == (True, ("Blocked", "NoGpuInService"))
+
+
+def test_an_overloaded_api_server_is_seldom_asked_while_the_gpus_are_looked_after(serving):
+    node = serving()
+    node.refused, node.refusal = {"replace", "patch", "create"}, 429
+    node.host.remove_from_bus(GPU)
+    node.watch(20)
+    eventually(lambda: node.rig.kubelet.allocatable()[BASE] == 7)
+    node.failures.clear()
+    node.host.remove_from_bus(OTHER)
+    node.watch(60)
+    eventually(lambda: node.rig.kubelet.allocatable()[BASE] == 6)
+    assert node.failures.keys() == {"replace", "patch"}
+    assert max(node.failures.values()) <= 10
+
+    node.refused = set()
+    assert node.seconds_until(lambda: node.out_of_service().keys() == {GPU, OTHER}) <= 16
+
+
+def test_a_broken_webhook_on_nodes_does_not_silence_the_reports(serving):
+    node = serving()
+    node.refused, node.refusal = {"patch"}, 500
+    node.host.remove_from_bus(GPU)
+    node.watch(30)
+    assert (list(node.out_of_service()), node.agent.working) == ([GPU], True)
+    assert any("into the Node's status: refused" in each for each in node.warnings)
 
 
 def test_an_event_that_was_refused_is_sent_later_and_a_state_has_a_metric(serving):
