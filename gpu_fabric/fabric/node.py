@@ -81,9 +81,13 @@ class NodeFabric:
         try:
             differs = self._setup.differs_from(settings, whole_board=whole_board)
         except FabricError:
-            self._keep_watch(settings, inventory)
+            if settings and settings.mode == "shared-nvswitch":
+                self._keep_watch(settings.driver_source, inventory)
             raise
         if differs:
+            # A GpuNode that was made again has the pool's newest settings, while its VMs run under the earlier ones.
+            if (source := self._setup.shared_source()) and self._users(inventory):
+                self._keep_watch(source, inventory)
             self._undo()
         if settings is None:
             if whole_board and not all(switch.on_vfio for switch in inventory.nvswitches):
@@ -164,12 +168,20 @@ class NodeFabric:
             ),
         )
 
-    def _keep_watch(self, settings: FabricManagerSettings | None, inventory: Inventory) -> None:
-        """While our record of the set-up cannot be read, still see a partition go down under its VM."""
-        if settings and settings.mode == "shared-nvswitch":
-            with contextlib.suppress(FabricError):
-                self._module_reader.load(inventory)
-                self._read_back(settings, self._update_reading(settings, shared=True), inventory)
+    def _keep_watch(self, source: str, inventory: Inventory) -> None:
+        """While the set-up cannot be read or changed, still see a partition go down under its VM."""
+        with contextlib.suppress(FabricError):
+            self._module_reader.load(inventory)
+            reading = self._open(source)
+            daemon = reading.driver.daemon()
+            self._reading = replace(reading, shared=True, mode=checks.running_mode(daemon) if daemon else None)
+            if daemon:
+                self._refresh(reading.board, daemon, inventory)
+
+    def _refresh(self, board: Board, daemon: Daemon, inventory: Inventory) -> None:
+        unchanged = self._listed_at == self._change_token(daemon, inventory)
+        board.refresh(_REFRESH_SECONDS if unchanged else 0)
+        self._listed_at = self._change_token(daemon, inventory)
 
     def _undo(self) -> None:
         if source := self._setup.partitioned_source():
@@ -228,16 +240,14 @@ class NodeFabric:
         daemon = checks.check_daemon(daemon, settings)
         if settings.mode == "full-passthrough":
             return
-        unchanged = self._listed_at == self._change_token(daemon, inventory)
         try:
-            reading.board.refresh(_REFRESH_SECONDS if unchanged else 0)
+            self._refresh(reading.board, daemon, inventory)
         except FabricError as error:
             if error.code != _NOT_SUPPORTED:
                 raise
             self._update_reading(settings, mode="full-passthrough")
             message = f"Fabric Manager runs in mode full-passthrough, not {settings.mode} as its file says."
             raise FabricError(f"{message} {reading.driver.how_to_restart()}.", Reason.SETTINGS_IGNORED) from None
-        self._listed_at = self._change_token(daemon, inventory)
 
     def _change_token(self, daemon: Daemon, inventory: Inventory) -> object:
         """A value that changes whenever a partition does, whoever changed it."""

@@ -66,6 +66,11 @@ class Setup:
         applied = changes.applied if (changes := self._load()) else None
         return applied["source"] if applied and applied["config"][config.MODE] != "0" else None
 
+    def shared_source(self) -> str | None:
+        """The source of the driver, if it was set up in shared mode."""
+        applied = changes.applied if (changes := self._load()) else None
+        return applied["source"] if applied and applied["config"][config.MODE] == "1" else None
+
     def begin(self, settings: FabricManagerSettings) -> None:
         self._save(self._load() or _Changes(settings.applied))  # which also puts back whichever file was lost
 

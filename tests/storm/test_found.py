@@ -65,3 +65,30 @@ def test_lost_nvlink_is_reported_while_a_damaged_file_cannot_be_mended(file):
         world.scheduler.sleep(50)
         (report,) = (each for each in world.reports() if each.startswith("board"))
         assert f"NvLinkLost: {vm.name}" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "change"),  # a node whose driver pod is to go is only observed, so the mode changes on a host driver
+    [(0, {"logLevel": "error"}), (1, {"logLevel": "error"}), (0, {"mode": "full-passthrough"})],
+    ids=str,
+)
+@pytest.mark.parametrize("agent_restarts", [False, True])
+def test_lost_nvlink_is_reported_while_a_new_gpu_node_has_other_fabric_settings(seed, change, agent_restarts):
+    with started_storm(seed) as storm:
+        world, board = storm.world, storm.world.board
+        vm = world.tenants[board].start(2)
+        world.declared("hgx")["fabricManager"] |= change
+        world.stack.again()
+        world.scheduler.sleep(20)
+        next(FAULTS["gpu_node_is_deleted"].throw(board))  # and with it the settings that the VM runs under
+        world.scheduler.sleep(20)
+        if agent_restarts:
+            next(FAULTS["agent_is_killed"].throw(board))
+            world.scheduler.sleep(20)
+        board.expose(*vm.addresses, why="another client")
+        board.nvidia.deactivate_partition(vm.partition)
+        world.scheduler.sleep(50)
+        (report,) = (each for each in world.reports() if each.startswith("board"))
+        assert f"NvLinkLost: {vm.name}" in report
+        assert board.nvidia.active() == [vm.partition]
