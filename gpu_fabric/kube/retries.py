@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from gpu_fabric.clock import Clock
 from gpu_fabric.kube.api import ApiError
 
-# As long as Kubernetes' own informers wait at most. Every agent has watches, but few have anything to write.
-AGENT_WATCH_RETRY_SECONDS = 60.0
+# Every agent has watches, but few have anything to write. A cordon must still arrive well within a minute.
+AGENT_WATCH_RETRY_SECONDS = 30.0
 _WRITE_RETRY_SECONDS = (1.0, 15.0)
 
 

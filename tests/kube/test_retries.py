@@ -56,7 +56,7 @@ def gaps(times):
 
 
 @pytest.mark.parametrize("failing", ["lists", "watches"])
-@pytest.mark.parametrize(("longest", "bound"), [(None, 5), (AGENT_WATCH_RETRY_SECONDS, 60)])
+@pytest.mark.parametrize(("longest", "bound"), [(None, 5), (AGENT_WATCH_RETRY_SECONDS, 30)])
 def test_an_informer_asks_again_at_once_and_then_less_and_less_often(failing, longest, bound):
     times = times_of_lists(list_fails=lambda now: failing == "lists", longest=longest)
     late = gaps([each for each in times if each >= bound])
