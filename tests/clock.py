@@ -1,4 +1,4 @@
-"""A clock that a test can put forward, in place of waiting or of shortening our delays."""
+"""Clocks that a test can put forward, in place of waiting or of shortening our delays."""
 
 import threading
 import time
@@ -34,3 +34,16 @@ class SkippingClock(Clock):
             if self.monotonic() >= end:
                 return False
         return True
+
+
+class WaitingClock(Clock):
+    """It stands still, but for waits and for a test that sets `now`. One thread may use it."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, event, seconds):
+        self.now += seconds
+        return event.is_set()

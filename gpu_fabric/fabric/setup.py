@@ -58,18 +58,15 @@ class Setup:
 
     def source(self) -> str | None:
         """The source of the driver that was set up."""
-        changes = self._load()
-        return changes.applied["source"] if changes and changes.applied else None
+        return self._source_if(lambda mode: True)
 
     def partitioned_source(self) -> str | None:
         """The source of the driver, if it was set up in a mode with partitions."""
-        applied = changes.applied if (changes := self._load()) else None
-        return applied["source"] if applied and applied["config"][config.MODE] != "0" else None
+        return self._source_if(lambda mode: mode != "0")
 
     def shared_source(self) -> str | None:
         """The source of the driver, if it was set up in shared mode."""
-        applied = changes.applied if (changes := self._load()) else None
-        return applied["source"] if applied and applied["config"][config.MODE] == "1" else None
+        return self._source_if(lambda mode: mode == "1")
 
     def begin(self, settings: FabricManagerSettings) -> None:
         self._save(self._load() or _Changes(settings.applied))  # which also puts back whichever file was lost
@@ -194,6 +191,10 @@ class Setup:
             self.warnings.pop("reset", None)
             self._restarts.forget()
         return failure
+
+    def _source_if(self, has_mode: Callable[[str], bool]) -> str | None:
+        applied = changes.applied if (changes := self._load()) else None
+        return applied["source"] if applied and has_mode(applied["config"][config.MODE]) else None
 
     def _load(self) -> _Changes | None:
         return files.load(_FORMAT, self._path) or files.load(_FORMAT, self._copy)

@@ -8,14 +8,9 @@ from gpu_fabric.agent.dra_access import DraAccess
 from gpu_fabric.kube.api import Api, ApiError
 from gpu_fabric.kube.retries import Gate
 from gpu_fabric.publish.errors import ClusterError
-from tests.clock import SkippingClock
+from tests.clock import WaitingClock
 
 SLICE = {"metadata": {"name": "slice", "uid": "1"}}
-
-
-class StoppedClock(SkippingClock):
-    def monotonic(self):
-        return self._skipped
 
 
 @pytest.mark.parametrize(
@@ -28,7 +23,7 @@ class StoppedClock(SkippingClock):
     ],
 )
 def test_only_the_read_of_a_claim_is_never_held_back(verb, ask, sent, holds_reports):
-    api, clock = mock.create_autospec(Api, instance=True), StoppedClock()
+    api, clock = mock.create_autospec(Api, instance=True), WaitingClock()
     request, reports = getattr(api, verb), Gate(clock)
     request.side_effect = ApiError(429, "too many requests")
     access = DraAccess(api, "node", lambda: "uid", clock, reports)
@@ -36,7 +31,7 @@ def test_only_the_read_of_a_claim_is_never_held_back(verb, ask, sent, holds_repo
         with pytest.raises(ClusterError, match="too many requests"):
             ask(access)
     assert (request.call_count, reports.seconds_closed > 0) == (sent, holds_reports)
-    clock.skip(1)
+    clock.now += 1
     with pytest.raises(ClusterError):
         ask(access)
     assert request.call_count == sent + 1

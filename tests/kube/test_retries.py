@@ -6,22 +6,11 @@ import threading
 
 import pytest
 
-from gpu_fabric.clock import Clock
 from gpu_fabric.kube import kinds
 from gpu_fabric.kube.api import ApiError
 from gpu_fabric.kube.informer import Informer
 from gpu_fabric.kube.retries import AGENT_WATCH_RETRY_SECONDS, Gate, HeldBackError, Retries
-
-
-class WaitingClock(Clock):
-    now = 0.0
-
-    def monotonic(self):
-        return self.now
-
-    def wait(self, event, seconds):
-        self.now += seconds
-        return event.is_set()
+from tests.clock import WaitingClock
 
 
 def times_of_lists(*, list_fails=lambda now: False, watch_lasts=0.0, list_takes=0.0, longest=None):
